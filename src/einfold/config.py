@@ -1,0 +1,72 @@
+"""The caller's overrides of the GPU planner."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+REDUCTIONS = ("parallel",)
+
+
+@dataclass(frozen=True, init=False)
+class Config:
+    """Choices taken away from the planner. It decides whatever is left as None.
+
+    `tile` is the sizes of M, N and K, `(128, 128, 64)`, or sizes by label, `{"a": 32, "b": 4, "i": 128, "k": 64}`.
+    `cluster` is the blocks along M and N that share their loads: `(1, 1)`, `(2, 1)` or `(1, 2)`.
+    """
+
+    tile: tuple[int, ...] | None
+    tile_by_label: tuple[tuple[str, int], ...] | None
+    cluster: tuple[int, ...] | None
+    stages: int | None
+    split_k: int | None
+    reduction: str | None
+
+    def __init__(
+        self,
+        *,
+        tile: Iterable[int] | Mapping[str, int] | None = None,
+        cluster: Iterable[int] | None = None,
+        stages: int | None = None,
+        split_k: int | None = None,
+        reduction: str | None = None,
+    ) -> None:
+        if reduction is not None and reduction not in REDUCTIONS:
+            raise ValueError(f"Config reduction must be one of {REDUCTIONS}, not {reduction!r}.")
+        by_label = None
+        if isinstance(tile, Mapping):
+            by_label = tuple((label, _positive(f"tile[{label!r}]", size)) for label, size in tile.items())
+            tile = None
+        fields = {
+            "tile": None if tile is None else _sizes("tile", tile, "MNK"),
+            "tile_by_label": by_label,
+            "cluster": None if cluster is None else _sizes("cluster", cluster, "MN"),
+            "stages": None if stages is None else _positive("stages", stages),
+            "split_k": None if split_k is None else _positive("split_k", split_k),
+            "reduction": reduction,
+        }
+        vars(self).update(fields)
+
+    def __repr__(self) -> str:
+        fields = dict(vars(self))
+        if by_label := fields.pop("tile_by_label"):
+            fields["tile"] = dict(by_label)
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in fields.items() if value is not None)})"
+
+
+def _positive(name: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"Config {name} must be an integer, not {value!r}.") from None
+    if number < 1:
+        raise ValueError(f"Config {name} must be at least 1, not {number}.")
+    return number
+
+
+def _sizes(name: str, values: Any, groups: str) -> tuple[int, ...]:
+    sizes = tuple(values) if isinstance(values, Iterable) else ()
+    if len(sizes) != len(groups):
+        raise ValueError(f"Config {name} must give one size for each of {', '.join(groups)}, not {values!r}.")
+    return tuple(_positive(name, size) for size in sizes)

@@ -1,0 +1,1 @@
+"""The GPU engine: planner, compiler, launcher and kernels."""

@@ -1,0 +1,147 @@
+"""The one operation: D[M,N,L] = alpha * sum_K A[M,K,L] * B[N,K,L] + beta * C[M,N,L]."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Literal, NamedTuple, Self
+
+from .dtypes import DType
+
+Role = Literal["a", "b", "c", "d"]
+ROLES: tuple[Role, ...] = ("a", "b", "c", "d")
+
+# No kernel gains from more alignment than this, so an address is described by its alignment up to here.
+MAX_ALIGNMENT = 16
+
+
+class Mode(NamedTuple):
+    """An extent and its stride, in elements, in each tensor. The stride is 0 where a tensor lacks the mode."""
+
+    label: str
+    extent: int
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    d: int = 0
+
+    def stride(self, role: Role) -> int:
+        stride: int = getattr(self, role)
+        return stride
+
+    def precedes(self, outer: "Mode", roles: Iterable[Role] = ROLES) -> bool:
+        """Whether `outer` carries on where this mode ends, in each of the tensors."""
+        return all(outer.stride(role) == self.stride(role) * self.extent for role in roles)
+
+
+Modes = tuple[Mode, ...]
+
+
+@dataclass(frozen=True)
+class Element:
+    """How a tensor's elements are read or written. `alignment` divides the address of its first element."""
+
+    dtype: DType
+    alignment: int = MAX_ALIGNMENT
+    conjugate: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A contraction with no data. Without `b` it is a permute or a sum of A; without `c`, beta is 0.
+
+    Products are summed in `accumulator`. Alpha and beta are applied in `scalar`, which is at least as wide.
+    """
+
+    m: Modes
+    n: Modes
+    k: Modes
+    l: Modes
+    a: Element
+    b: Element | None
+    c: Element | None
+    d: Element
+    accumulator: DType
+    scalar: DType
+
+    @classmethod
+    def of(
+        cls,
+        kept: Iterable[Mode],
+        summed: Iterable[Mode],
+        *,
+        a: Element,
+        b: Element | None,
+        c: Element | None,
+        d: Element,
+        accumulator: DType,
+        scalar: DType,
+    ) -> Self:
+        """Sort the modes into groups by their strides, so a broadcast counts as absent. Extent-1 modes vanish."""
+        kept = [mode for mode in kept if mode.extent != 1]
+        m = tuple(mode for mode in kept if not mode.b)
+        n = tuple(mode for mode in kept if mode.b and not mode.a)
+        l = tuple(mode for mode in kept if mode.b and mode.a)
+        k = tuple(mode for mode in summed if mode.extent != 1)
+        return cls(m, n, k, l, a, b, c, d, accumulator, scalar)
+
+    @property
+    def kept(self) -> Modes:
+        return self.m + self.n + self.l
+
+    @property
+    def flops(self) -> int:
+        real, complex_ = (1, 2) if self.b is None else (2, 8)
+        per_term = complex_ if self.accumulator.kind == "complex" else real
+        return per_term * size(self.kept + self.k)
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic: each operand and the result once."""
+        return sum(self.bytes_of(role) for role in ROLES)
+
+    def element(self, role: Role) -> Element | None:
+        element: Element | None = getattr(self, role)
+        return element
+
+    def bytes_of(self, role: Role) -> int:
+        element = self.element(role)
+        if element is None:
+            return 0
+        modes = self.kept + self.k if role in "ab" else self.kept
+        return element.dtype.size * size(mode for mode in modes if mode.stride(role) or not mode.extent)
+
+    def fused(self, apart: Collection[str] = ()) -> Self:
+        """Merge modes that are adjacent in every tensor, except those labelled in `apart`."""
+        return replace(self, m=fuse(self.m, apart), n=fuse(self.n, apart), k=fuse(self.k, apart), l=fuse(self.l, apart))
+
+    def swapped(self) -> Self:
+        """The same problem with A and B, and so M and N, exchanged."""
+        if self.b is None:
+            raise ValueError("a problem with one operand cannot be swapped")
+
+        def swap(modes: Modes) -> Modes:
+            return tuple(mode._replace(a=mode.b, b=mode.a) for mode in modes)
+
+        return replace(self, m=swap(self.n), n=swap(self.m), k=swap(self.k), l=swap(self.l), a=self.b, b=self.a)
+
+
+def size(modes: Iterable[Mode]) -> int:
+    return prod(mode.extent for mode in modes)
+
+
+def fuse(modes: Iterable[Mode], apart: Collection[str] = ()) -> Modes:
+    """Merge adjacent modes. The result is in order of stride, innermost first, by D and then by A and B."""
+    merged: list[Mode] = []
+    for mode in sorted(modes, key=lambda mode: (abs(mode.d), abs(mode.a), abs(mode.b))):
+        for index, inner in enumerate(merged):
+            if inner.precedes(mode) and inner.label not in apart and mode.label not in apart:
+                merged[index] = inner._replace(label=mode.label + inner.label, extent=inner.extent * mode.extent)
+                break
+        else:
+            merged.append(mode)
+    return tuple(merged)
+
+
+def alignment_of(address: int) -> int:
+    address |= MAX_ALIGNMENT
+    return address & -address
