@@ -1,0 +1,67 @@
+"""Run-time compilation with NVRTC. It needs no GPU."""
+
+import time
+from functools import cache as once
+from importlib import resources
+
+from .. import debug
+from ..errors import CudaError
+from . import bindings, cache
+from .bindings import call
+
+ENTRY_POINT = b"einfold_kernel"
+
+
+@once
+def nvrtc_version() -> tuple[int, int]:
+    nvrtc = bindings.module("nvrtc")
+    try:
+        version: tuple[int, int] = call(nvrtc.nvrtcVersion)
+    except RuntimeError as error:  # cuda-bindings opens the library on the first call
+        raise CudaError(f"The GPU needs NVRTC (package nvidia-cuda-nvrtc). {bindings.INSTALL_ADVICE}") from error
+    return version
+
+
+@once
+def headers() -> dict[str, str]:
+    files = sorted((resources.files(__package__) / "kernels").iterdir(), key=lambda file: file.name)
+    return {file.name: file.read_text("utf-8") for file in files if file.name.endswith(".cuh")}
+
+
+def binary(source: str, architecture: str) -> bytes:
+    """The kernel's cubin, from the disk cache if it is there."""
+    key = repr((source, _options(architecture), nvrtc_version(), headers()))
+    name = source.splitlines()[1]
+    debug.trace(debug.SOURCE, source)
+    if cubin := cache.read(key):
+        debug.trace(debug.COMPILES, f"cached: {name}")
+        return cubin
+    start = time.perf_counter()
+    cubin, _ = compile_source(source, architecture)
+    debug.trace(debug.COMPILES, f"compiled in {time.perf_counter() - start:.2f} s: {name}")
+    cache.write(key, cubin)
+    return cubin
+
+
+def compile_source(source: str, architecture: str, *extra_options: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log."""
+    nvrtc = bindings.module("nvrtc")
+    names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
+    options = [option.encode() for option in (*_options(architecture), *extra_options)]
+    program = call(nvrtc.nvrtcCreateProgram, source.encode(), b"einfold.cu", len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytearray(call(nvrtc.nvrtcGetProgramLogSize, program))
+        call(nvrtc.nvrtcGetProgramLog, program, log)
+        report = log.decode(errors="replace").rstrip("\0")
+        if status:
+            raise CudaError(f"NVRTC could not compile a kernel for {architecture}:\n{report}\n{source}")
+        cubin = bytearray(call(nvrtc.nvrtcGetCUBINSize, program))
+        call(nvrtc.nvrtcGetCUBIN, program, cubin)
+        return bytes(cubin), report
+    finally:
+        call(nvrtc.nvrtcDestroyProgram, program)
+
+
+def _options(architecture: str) -> tuple[str, ...]:
+    return f"--gpu-architecture={architecture}", "--std=c++17"

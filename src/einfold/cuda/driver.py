@@ -1,0 +1,140 @@
+"""A GPU, through the CUDA driver."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache as once
+from typing import Any
+
+from ..errors import CudaError
+from . import bindings, compiler
+from .bindings import call
+from .gpu import Gpu
+from .launch import Launch, TensorMap
+
+_ALREADY_CURRENT = nullcontext()
+_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
+_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+
+
+@once
+def _driver() -> Any:
+    cu = bindings.module("driver")
+    try:
+        call(cu.cuInit, 0)
+    except RuntimeError as error:  # cuda-bindings opens the library on the first call
+        raise CudaError(f"The CUDA driver did not start: {error}") from error
+    return cu
+
+
+def device_count() -> int:
+    count: int = call(_driver().cuDeviceGetCount)
+    return count
+
+
+def driver_version() -> tuple[int, int]:
+    major, rest = divmod(call(_driver().cuDriverGetVersion), 1000)
+    return major, rest // 10
+
+
+@once
+def open_device(index: int) -> "Device":
+    return Device(index)
+
+
+class Device:
+    """A GPU's primary context, which the array libraries use too, and the kernels loaded into it."""
+
+    def __init__(self, index: int) -> None:
+        cu = self._cu = _driver()
+        handle = call(cu.cuDeviceGet, index)
+
+        def attribute(name: str) -> int:
+            return int(call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+
+        self.gpu = Gpu(
+            name=call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode(),
+            capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        if self.gpu.capability < (8, 0):
+            raise CudaError(f"einfold needs a GPU of sm_80 or later, and {self.gpu.name} is {self.gpu.architecture}.")
+        self._context = call(cu.cuDevicePrimaryCtxRetain, handle)
+        self._context_id = int(self._context)
+        self._functions: dict[str, Any] = {}
+
+    def current(self) -> AbstractContextManager[Any]:
+        return _ALREADY_CURRENT if int(self._cu.cuCtxGetCurrent()[1]) == self._context_id else self._pushed()
+
+    @contextmanager
+    def _pushed(self) -> Iterator[None]:
+        call(self._cu.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            call(self._cu.cuCtxPopCurrent)
+
+    def load(self, source: str) -> Any:
+        if source not in self._functions:
+            cu = self._cu
+            cubin = compiler.binary(source, self.gpu.architecture)
+            with self.current():
+                function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, cubin), compiler.ENTRY_POINT)
+                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call(cu.cuFuncSetAttribute, function, limit, self.gpu.shared_memory)
+            self._functions[source] = function
+        return self._functions[source]
+
+    def encode_map(self, at: int, tensor_map: TensorMap, address: int) -> Callable[[int], None]:
+        cu = self._cu
+        encoded = call(
+            cu.cuTensorMapEncodeTiled,
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(tensor_map.extents),
+            address,
+            [cu.cuuint64_t(extent) for extent in tensor_map.extents],
+            [cu.cuuint64_t(stride) for stride in tensor_map.strides],
+            [cu.cuuint32_t(size) for size in tensor_map.box],
+            [cu.cuuint32_t(1)] * len(tensor_map.extents),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle(_SWIZZLES[tensor_map.swizzle]),
+            cu.CUtensorMapL2promotion(_PROMOTIONS[tensor_map.promotion]),
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        ctypes.memmove(at, encoded.getPtr(), 128)
+        in_place = cu.CUtensorMap(_ptr=at)
+
+        def point_at(new_address: int) -> None:
+            nonlocal address
+            if new_address != address:
+                call(cu.cuTensorMapReplaceAddress, in_place, new_address)
+                address = new_address
+
+        return point_at
+
+    def prepare(self, function: Any, launch: Launch, params_at: int, follows: bool) -> Callable[[int], None]:
+        cu = self._cu
+        attributes = []
+        if launch.cluster > 1:
+            cluster = cu.CUlaunchAttribute()
+            cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+            attributes.append(cluster)
+        if follows and self.gpu.capability >= (9, 0):
+            early_start = cu.CUlaunchAttribute()
+            early_start.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early_start.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(early_start)
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes = launch.shared_memory
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        arguments = ctypes.c_void_p(params_at)
+
+        def submit(stream: int) -> None:
+            config.hStream = stream
+            call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(arguments), 0)
+
+        return submit

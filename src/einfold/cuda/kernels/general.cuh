@@ -1,0 +1,105 @@
+// The kernel for any types and any shape, on ordinary cores. It also adds up the partial results of split K.
+#pragma once
+#include "index.cuh"
+
+namespace einfold {
+
+struct WideMode {
+  u64 extent;
+  Divisor narrow;  // the extent again, if it is below 2^31
+  i64 stride[4];
+
+  DEVICE u64 take_from(u64& n) const {
+    if ((n | extent) >> 31) {
+      u64 remainder = n % extent;
+      n /= extent;
+      return remainder;
+    }
+    u32 low = n, remainder = narrow.take_from(low);
+    n = low;
+    return remainder;
+  }
+};
+
+struct GeneralParams {
+  Operands operands;
+  u32 conjugate[4];
+  u64 results, terms, terms_per_slice;
+  i64 slice_stride;
+  Divisor slices;
+  u32 kept_modes, all_modes;
+  u32 log_team;        // 2^log_team threads share the sum for one result
+  u32 team_is_adjacent;  // they are neighbours when the operands are contiguous along K
+  WideMode modes[64];
+};
+
+template <class ElementA, class ElementB, class Sum, class Output> struct General {
+  using Params = GeneralParams;
+  static constexpr int LOG_THREADS = 8, THREADS = 1 << LOG_THREADS, BLOCKS_PER_SM = 4;
+
+  template <Role ROLE, class Element> DEVICE static Sum read(const Params& p, i64 offset) {
+    auto element = *reinterpret_cast<const Element*>(p.operands.address[ROLE] + offset);
+    return conjugate_if(p.conjugate[ROLE], convert<Sum>(element));
+  }
+
+  DEVICE static Sum term(const Params& p, i64 a, i64 b) {
+    if constexpr (present<ElementB>) return times(read<A, ElementA>(p, a), read<B, ElementB>(p, b));
+    else return read<A, ElementA>(p, a);
+  }
+
+  DEVICE static void move(i64 (&at)[4], const Params& p, u32 first_mode, u32 end_mode, u64 index) {
+#pragma unroll 1
+    for (u32 m = first_mode; m < end_mode; ++m) {
+      i64 digit = p.modes[m].take_from(index);
+      for (int role = A; role <= D; ++role) at[role] += digit * p.modes[m].stride[role];
+    }
+  }
+
+  // Terms first, first + step and so on, before end. K's modes are decoded only when the innermost wraps.
+  DEVICE static Sum sum_terms(const Params& p, const i64 (&origin)[4], u64 first, u64 end, u32 step) {
+    const WideMode& inner = p.modes[p.kept_modes];
+    Sum sum{};
+    while (first < end) {
+      u64 outer = first, digit = inner.take_from(outer), stop = digit + lesser(inner.extent - digit, end - first);
+      i64 at[4] = {origin[A], origin[B]};
+      move(at, p, p.kept_modes + 1, p.all_modes, outer);
+      Sum run{};
+#pragma unroll 4
+      for (; digit < stop; digit += step, first += step)
+        run = plus(run, term(p, at[A] + i64(digit) * inner.stride[A], at[B] + i64(digit) * inner.stride[B]));
+      sum = plus(sum, run);
+    }
+    return sum;
+  }
+
+  DEVICE static void run(const Params& p) {
+    ptx::follow_previous_kernel();
+    u32 thread = ptx::thread_index(), team = 1 << p.log_team, log_results = LOG_THREADS - p.log_team;
+    u32 member = p.team_is_adjacent ? thread % team : thread >> log_results;
+    u32 my_result = p.team_is_adjacent ? thread >> p.log_team : thread % (1 << log_results);
+    u32 next_member = p.team_is_adjacent ? 1 : 1 << log_results;
+    u32 block = ptx::block_index(), blocks = ptx::block_count(), slice = p.slices.take_from(block);
+    p.slices.take_from(blocks);
+    u64 first_term = slice * p.terms_per_slice, end_term = lesser(first_term + p.terms_per_slice, p.terms);
+    Sum* shared = reinterpret_cast<Sum*>(ptx::shared_memory());
+    Output output(p.operands, p.conjugate[C]);
+
+    for (u64 first = u64(block) << log_results; first < p.results; first += u64(blocks) << log_results) {
+      bool inside = first + my_result < p.results;
+      i64 at[4] = {};
+      move(at, p, 0, p.kept_modes, first + my_result);
+      Sum sum = inside ? sum_terms(p, at, first_term + member, end_term, team) : Sum{};
+      for (u32 half = team / 2; half; half /= 2) {
+        if (member >= half && member < 2 * half) shared[thread] = sum;
+        ptx::sync_block();
+        if (member < half) sum = plus(sum, shared[thread + half * next_member]);
+      }
+      if (inside && member == 0)
+        *reinterpret_cast<typename Output::ElementD*>(p.operands.address[D] + at[D] + slice * p.slice_stride) =
+            output.finish(sum, p.operands.address[C] + at[C]);
+      if (team > 1) ptx::sync_block();
+    }
+  }
+};
+
+}  // namespace einfold
