@@ -1,0 +1,98 @@
+"""The `einfold` command: flags in, exit status out. The work is in `profiler`."""
+
+import io
+import sys
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .errors import CudaError
+from .profiler import suite
+from .profiler.bench import run_bench
+from .profiler.machine import open_machine
+from .profiler.recorded import Recording
+from .profiler.scaling import shrink
+
+QUICK_CPU_MB, CPU_MB = 12, 120
+
+# Typer exports this class under no name that all its versions share.
+UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(help="einsum and GEMM at the speed of the hardware.", add_completion=False)
+
+
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+@app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Suites ({', '.join(suite.BUILT_IN)}) or .jsonl files. All suites if none is given."),
+    ] = None,
+    device: Annotated[
+        Device | None, typer.Option(case_sensitive=False, help="The GPU if there is one, else the CPU.")
+    ] = None,
+    dtype: Annotated[list[str] | None, typer.Option(help="Run in this type, not the case's own. Repeatable.")] = None,
+    patterns: Annotated[
+        list[str] | None, typer.Option("--filter", "-k", help="Only cases whose name matches this glob. Repeatable.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Two cases of each suite.")] = False,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Timed runs of each contestant. By default 5 to 15.")
+    ] = None,
+    max_mb: Annotated[
+        int | None, typer.Option(min=1, help=f"Scale cases down to this size. By default {CPU_MB} on a CPU.")
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Save the rows here as they are measured.")] = None,
+    recorded: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Compare with cuTENSOR's H100 times in this CSV.")
+    ] = None,
+) -> None:
+    """Check einfold's results, and time it beside the installed peers."""
+    cases = suite.select(suites or list(suite.BUILT_IN), patterns=patterns or (), dtypes=dtype or (), quick=quick)
+    recording = Recording.read(recorded) if recorded else None
+    if csv and csv.resolve() in [Path(source).resolve() for source in (*(suites or ()), recorded) if source]:
+        raise ValueError(f"--csv would overwrite {csv}, which is an input.")
+    machine = open_machine(device)
+    if recording and (max_mb or "H100" not in machine.name):
+        raise ValueError(f"--recorded holds only for full-size cases on an H100, and this is {machine.name}.")
+    if machine.device == Device.cpu:
+        max_mb = max_mb or (QUICK_CPU_MB if quick else CPU_MB)
+    if max_mb:
+        cases = [shrink(case, max_mb * 10**6) for case in cases]
+    results = run_bench(cases, machine, repeats=repeats, recording=recording, csv_path=csv)
+    if not all(result.passed for result in results):
+        raise typer.Exit(1)
+
+
+@app.command()
+def info() -> None:
+    """Show the devices and versions found."""
+    from .profiler.inventory import inventory  # loads the CUDA side, which a CPU benchmark has no need of
+
+    for name, found in inventory():
+        print(f"{name:<15}{found}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Bad input is one line on stderr and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a case name that the terminal cannot show must not end the run
+    try:
+        return typer.main.get_command(app).main(arguments, "einfold", standalone_mode=False) or 0
+    except typer.Abort:
+        return 130
+    except UsageError as error:
+        complaint = f"{error.format_message()} See --help."
+    except OSError as error:
+        complaint = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except (ValueError, CudaError) as error:
+        complaint = str(error)
+    typer.echo(f"einfold: {complaint}", err=True)
+    return 2

@@ -1,0 +1,1 @@
+"""Benchmarks: cases and suites, the machines that run them, checking, timing and reports."""

@@ -1,0 +1,45 @@
+"""Benchmarks on the CPU, with NumPy arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import DType
+from . import cpu_peers, cpu_roofline
+from .case import Case
+from .timing import Run, time_on_host
+
+
+class CpuMachine:
+    device = "cpu"
+
+    def __init__(self) -> None:
+        self.name = f"a CPU with {cpu_roofline.core_count()} cores"
+        self._peers = cpu_peers.installed()
+        self.peer_names = tuple(self._peers)
+        self._generator = np.random.default_rng(0)
+
+    def random(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+        values: NDArray[Any] = self._generator.standard_normal(shape)
+        if dtype.kind == "complex":
+            values = (values + 1j * self._generator.standard_normal(shape)) * 0.5**0.5
+        return np.asarray(values, dtype.name)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> NDArray[Any]:
+        return np.full(shape, value, dtype.name)
+
+    def wide_einsum(self, equation: str, a: NDArray[Any], b: NDArray[Any]) -> Any:
+        wide = np.complex128 if a.dtype.kind == "c" else np.float64
+        return np.einsum(equation, a.astype(wide), b.astype(wide), optimize=True)
+
+    def peers(self, case: Case, a: NDArray[Any], b: NDArray[Any]) -> dict[str, Run]:
+        return {name: cpu_peers.bind(einsum, case.equation, a, b) for name, einsum in self._peers.items()}
+
+    def time(self, runs: Mapping[str, Run], repeats: int | None = None) -> dict[str, float]:
+        return time_on_host(runs, repeats)
+
+    def floor_seconds(self, case: Case) -> float:
+        return cpu_roofline.floor_seconds(case.problem)

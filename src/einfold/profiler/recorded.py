@@ -1,0 +1,75 @@
+"""Comparing with cuTENSOR where it is not installed, through times recorded beside torch's on an H100."""
+
+import csv
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from .race import Result
+from .suite import read_text
+
+PEER = "cutensor"
+MAX_DRIFT = 0.15
+
+_KEY_COLUMNS, _TIME_COLUMNS = ("suite", "name", "dtype"), ("torch_us", "cutensor_us")
+
+
+class Times(NamedTuple):
+    torch: float
+    cutensor: float
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Seconds by suite, case name and dtype. torch, timed both then and now, is the control."""
+
+    times: Mapping[tuple[str, ...], Times]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
+        times = {}
+        try:
+            if missing := [name for name in _KEY_COLUMNS + _TIME_COLUMNS if name not in (rows.fieldnames or ())]:
+                raise ValueError(f"the header must be comma-separated and name {', '.join(missing)}.")
+            for row in rows:
+                key = tuple(row[name].strip() for name in _KEY_COLUMNS)
+                times[key] = Times(*(_seconds(name, row[name]) for name in _TIME_COLUMNS))
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}:{max(rows.line_num, 1)}: {error}") from None
+        return cls(times)
+
+    def drift(self, result: Result) -> float | None:
+        """How much slower torch is now than it was then, as a fraction. None if either time is missing."""
+        then = self._times_of(result)
+        return result.peers["torch"] / then.torch - 1 if then and "torch" in result.peers else None
+
+    def holds_for(self, result: Result) -> bool:
+        drift = self.drift(result)
+        return drift is not None and abs(drift) <= MAX_DRIFT
+
+    def applied_to(self, result: Result) -> Result:
+        """Add cuTENSOR as a peer: its recorded time, scaled as torch's has changed."""
+        if not result.passed:
+            return result
+        then, drift = self._times_of(result), self.drift(result)
+        if then is None or drift is None:
+            return replace(result, notes=(*result.notes, "no recorded time applies"))
+        flags = () if self.holds_for(result) else (f"torch is {drift:+.0%} off its recorded time",)
+        return replace(result, peers={**result.peers, PEER: then.cutensor * (1 + drift)}, notes=result.notes + flags)
+
+    def _times_of(self, result: Result) -> Times | None:
+        return self.times.get((result.case.suite, result.case.name, result.case.dtype.name))
+
+
+def _seconds(column: str, microseconds: str) -> float:
+    try:
+        value = float(microseconds)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ValueError(f"{column} must be a positive number, not {microseconds!r}.")
+    return value / 1e6

@@ -1,0 +1,90 @@
+"""Results on the terminal: a row for each case as it is measured, then the geometric means."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import geometric_mean
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from .case import Case
+from .race import Result
+
+_DTYPE_WIDTH = len("complex128")
+
+
+class Report:
+    """Rows are padded to widths known in advance. They print as they come, and nothing is ever cut to fit."""
+
+    def __init__(self, console: Console, cases: Sequence[Case], peers: Sequence[str], recorded: Sequence[str] = ()):
+        self._console, self._peers = console, peers
+        self._peer_titles = [f"{peer}*" if peer in recorded else peer for peer in peers]
+        self._name_width = max(cell_len(name) for case in cases for name in (case.name, _group_title(case)))
+        self._suite: str | None = None
+
+    def add(self, result: Result) -> None:
+        case = result.case
+        times = [f"{title} us".rjust(10) for title in ("einfold", *self._peer_titles)]
+        titles = [*times, "TFLOP/s", "GB/s", "of floor", "speed-up"]
+        if case.suite != self._suite:
+            self._suite = case.suite
+            self.say("")
+            self._row(case.suite, "dtype", titles, titles, style="bold")
+        seconds = [result.seconds, *map(result.peers.get, self._peers)]
+        cells = [
+            *(_number(value and value * 1e6, ".1f") for value in seconds),
+            _number(result.tflops, ".1f" if (result.tflops or 0) >= 10 else ".3f"),
+            _number(result.gigabytes_per_second, ".1f"),
+            _number(result.share_of_floor, ".0%"),
+            _number(result.speedup, ".2f"),
+        ]
+        self._row(case.name, case.dtype.name, cells, titles, style="" if result.passed else "red")
+        for note in result.notes:
+            if result.passed:
+                self.say(f"  ! {note}", "yellow")
+            else:
+                self.say(f"  {result.status.upper()}: {note}", "red")
+
+    def summarise(self, results: Sequence[Result]) -> None:
+        groups = defaultdict(list)
+        for result in results:
+            groups[_group_title(result.case), result.case.dtype.name].append(result)
+        titles = ["passed", "of floor", *(f"vs {title}" for title in self._peer_titles), "vs best peer", "worst case"]
+        self.say("")
+        self.say("Geometric means. A speed-up is the peer's time over einfold's.")
+        self._row("suite", "dtype", titles, titles, style="bold")
+        for (title, dtype), group in groups.items():
+            passed = sum(result.passed for result in group)
+            cells = [
+                f"{passed}/{len(group)}",
+                _number(_mean(result.share_of_floor for result in group), ".0%"),
+                *(_number(_mean(r.over_time(r.peers.get(peer)) for r in group), ".2f") for peer in self._peers),
+                _number(_mean(result.speedup for result in group), ".2f"),
+                _number(min(filter(None, (result.speedup for result in group)), default=None), ".2f"),
+            ]
+            self._row(title, dtype, cells, titles, style="" if passed == len(group) else "red")
+        if failures := [result.case for result in results if not result.passed]:
+            names = ", ".join(f"{case.name} ({case.dtype})" for case in failures)
+            self.say(f"{len(failures)} of {len(results)} cases did not pass, and are not in the means: {names}", "red")
+
+    def say(self, line: str, style: str = "") -> None:
+        self._console.print(Text(line, style), soft_wrap=True)
+
+    def _row(self, name: str, dtype: str, cells: Sequence[str], titles: Sequence[str], style: str) -> None:
+        numbers = "  ".join(cell.rjust(max(len(title), 7)) for cell, title in zip(cells, titles, strict=True))
+        padding = " " * (max(self._name_width, len("suite")) - cell_len(name))
+        self.say(f"{name}{padding}  {dtype:<{_DTYPE_WIDTH}}  {numbers}", style)
+
+
+def _group_title(case: Case) -> str:
+    return f"{case.suite}, {case.group}" if case.group else case.suite
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = list(filter(None, values))
+    return geometric_mean(known) if known else None
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)

@@ -1,0 +1,24 @@
+"""Making a case smaller without changing its character."""
+
+from dataclasses import replace
+from math import prod
+
+from .case import Case
+
+
+def shrink(case: Case, max_bytes: int) -> Case:
+    """Trim the longest mode of the largest tensor until the case fits. Short modes are the last to change."""
+    extents = dict(case.extents)
+
+    def elements(term: str) -> int:
+        return prod(extents[label] for label in term)
+
+    while case.dtype.size * sum(map(elements, case.terms)) > max(max_bytes, 3 * case.dtype.size):
+        longest = max(max(case.terms, key=elements), key=extents.__getitem__)
+        extents[longest] = _trimmed(extents[longest])
+    return replace(case, extents=extents)
+
+
+def _trimmed(extent: int) -> int:
+    # Steps of 8 leave an aligned extent aligned and an odd one odd.
+    return extent - 8 * max(1, extent // 256) if extent > 16 else extent - 1

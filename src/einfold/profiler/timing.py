@@ -1,0 +1,47 @@
+"""Timing on the host's clock, and the rule for how often to repeat."""
+
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import TypeVar
+
+Run = Callable[[], object]
+Key = TypeVar("Key")
+
+MIN_REPEATS, MAX_REPEATS = 5, 15
+_BUDGET_SECONDS = 1.0
+
+
+def repeats_within(budget_seconds: float, round_seconds: float) -> int:
+    return min(MAX_REPEATS, max(MIN_REPEATS, int(budget_seconds / round_seconds)))
+
+
+def time_on_host(runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
+    """The median seconds of each run. They take turns. Call each once beforehand if it compiles or loads anything."""
+
+    def one_round() -> dict[Key, float]:
+        return {key: _seconds(run) for key, run in runs.items()}
+
+    start = time.perf_counter()
+    rounds = [one_round()]
+    repeats = repeats or repeats_within(_BUDGET_SECONDS, time.perf_counter() - start)
+    rounds += [one_round() for _ in range(repeats - 1)]
+    return {key: median(times[key] for times in rounds) for key in runs}
+
+
+def _seconds(run: Run) -> float:
+    _wait_for_idle_threads()
+    start = time.perf_counter()
+    result = run()
+    seconds = time.perf_counter() - start
+    del result  # only now, so that unmapping it is not timed
+    return seconds
+
+
+def _wait_for_idle_threads(step_seconds: float = 0.01, steps: int = 30) -> None:
+    """Thread pools spin after their work, OpenBLAS's for a tenth of a second, and would slow the next library."""
+    for _ in range(steps):
+        used = time.process_time()
+        time.sleep(step_seconds)
+        if time.process_time() - used < step_seconds / 10:
+            return

@@ -1,0 +1,86 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from einfold import dtypes
+from einfold.cuda.gpu import floor_seconds
+from einfold.profiler import suite
+from einfold.profiler.case import Case
+from einfold.profiler.scaling import shrink
+
+GOOD = {"name": "small", "eq": "mk,kn->mn", "extents": {"m": 3, "k": 4, "n": 5}, "dtype": "float32"}
+PEERS = Path(__file__).parents[2] / "benchmarks" / "h100-peers.csv"
+
+
+def test_floors_of_the_built_in_cases_are_those_recorded_with_the_peers():
+    cases = suite.select(suite.BUILT_IN) + suite.select(["tccg"], dtypes=["bf16", "f64"])
+    floors = {(case.suite, case.name, case.dtype.name): floor_seconds(case.problem) * 1e6 for case in cases}
+    rows = [line.split(",") for line in PEERS.read_text().splitlines()[1:]]
+    assert floors == pytest.approx({tuple(row[:3]): float(row[3]) for row in rows}, abs=0.06)
+
+
+def test_gemm_cases_are_grouped_by_alignment():
+    for case in suite.read("gemm"):
+        assert case.group == ("odd" if any(extent % 8 for extent in case.extents.values()) else "aligned")
+
+
+def test_a_suite_saved_on_windows_reads_the_same(tmp_path):
+    path = tmp_path / "mine.jsonl"
+    line = json.dumps(GOOD | {"dtype": "Float32", "eq": "mk, kn -> mn", "extents": {"m": 3.0, "k": 4, "n": 5}})
+    path.write_bytes(f"\ufeff{line}\r\n \r\n\r\n{line}".encode())
+    assert suite.read(path) == [Case("small", "mk,kn->mn", GOOD["extents"], dtypes.float32, "mine")] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("{", "one JSON object"),
+        ("[1]", "one JSON object"),
+        pytest.param("[" * 100_000, "recursion", id="deep"),
+        ({"name": None}, "'name'"),
+        ({"name": "\x1b[2J"}, "printable"),
+        ({"dtype": "int8"}, "'int8'"),
+        ({"eq": "mk,kn"}, "'mk,kn'"),
+        ({"eq": "mk,kn->mm"}, "output label m"),
+        ({"eq": "mk,kn->mz"}, "output label z"),
+        ({"extents": {"m": 3, "k": 4}}, "label n"),
+        ({"extents": {"m": 3, "k": 4, "n": 5, "mk": 1}}, "'mk'"),
+        ({"extents": {"m": 3, "k": 4, "n": 0}}, "extent n"),
+        ({"extents": {"m": 3, "k": 4, "n": 2.5}}, "extent n"),
+        ({"extents": {"m": 3, "k": 4, "n": True}}, "extent n"),
+        ({"extents": {"m": 3, "k": 4, "n": 10**400}}, "extent n"),
+        ({"extents": {"m": 10**7, "k": 1, "n": 10**7}}, "too large"),
+        ({"extents": {"m": 200_000, "k": 200_000, "n": 200_000}}, "too large"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, complaint):
+    path = tmp_path / "bad.jsonl"
+    path.write_text(f"{json.dumps(GOOD)}\n\n{line if isinstance(line, str) else json.dumps(GOOD | line)}\n")
+    with pytest.raises(ValueError, match=rf"bad\.jsonl:3:.*{complaint}"):
+        suite.read(path)
+
+
+def test_patterns_and_dtypes_select_cases():
+    cases = suite.select(["gemm", "ml"], patterns=["sq4096_t?", "lora*"], dtypes=["F16", "float64"])
+    assert [f"{case.name} {case.dtype}" for case in cases] == [
+        "sq4096_tn float16",
+        "sq4096_tt float16",
+        "sq4096_tn float64",
+        "sq4096_tt float64",
+        "lora_down_r16 float16",
+        "lora_down_r16 float64",
+    ]
+
+
+def test_shrinking_fits_every_case_and_keeps_its_alignment():
+    for case in suite.select(suite.BUILT_IN):
+        small = shrink(case, 20 * 10**6)
+        assert 10 * 10**6 <= small.footprint <= 20 * 10**6
+        for label, extent in small.extents.items():
+            assert extent < 16 or extent % 8 == case.extents[label] % 8
+
+
+def test_a_case_that_fits_is_not_shrunk():
+    case = suite.read("gemm")[0]
+    assert shrink(case, case.footprint) == case

@@ -1,0 +1,42 @@
+import time
+
+import pytest
+
+from einfold.profiler import timing
+
+
+def test_host_runs_take_turns_and_the_median_counts(monkeypatch):
+    clock, order = [0.0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def lasting(name, durations):
+        def run():
+            order.append(name)
+            clock[0] += durations.pop()
+
+        return run
+
+    times = timing.time_on_host({"a": lasting("a", [1, 90, 2]), "b": lasting("b", [5, 4, 7])}, repeats=3)
+    assert times == {"a": 2, "b": 5}
+    assert order == list("ababab")
+
+
+def test_longer_runs_are_repeated_less():
+    assert [timing.repeats_within(1.0, seconds) for seconds in (1e-5, 0.125, 30)] == [15, 8, 5]
+
+
+@pytest.mark.gpu
+def test_graphs_replay_the_work_even_after_a_failed_capture():
+    import torch
+
+    from einfold.profiler.graph_timing import GraphTimer
+
+    def uncapturable():
+        if torch.cuda.is_current_stream_capturing():
+            raise ValueError("not in a graph")
+
+    timer, count = GraphTimer(), torch.zeros((), device="cuda")
+    with pytest.raises(ValueError, match="not in a graph"):
+        timer.time({"bad": uncapturable})
+    assert list(timer.time({"count": lambda: count.add_(1)}, repeats=4)) == ["count"]
+    assert count.item() == 1 + 1 + 4  # the warm-up, the pilot round and the repeats
