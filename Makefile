@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+# The CUDA extra follows the driver. With no driver it is still needed: the tests compile kernels with NVRTC.
+CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13)
+# PyPI's builds of recent torch need a CUDA 13 driver.
+TORCH ?= $(if $(filter cu12,$(CUDA)),torch==2.10.0,torch==2.13.0)
+
+.PHONY: run test lint
+
+run: $(INSTALLED)
+	$(BIN)/einfold bench --quick
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n auto
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev,$(CUDA)]' '$(TORCH)'
+	touch $@
