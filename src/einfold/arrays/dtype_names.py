@@ -1,0 +1,29 @@
+"""Translation between einfold's element types and the ways that callers name them."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import BY_NAME, DType
+
+
+def dtype_of(name: Any) -> DType:
+    """Read a torch dtype, a name such as "bfloat16", or anything that `numpy.dtype` takes."""
+    if isinstance(name, DType):
+        return name
+    if isinstance(name, str) and name in BY_NAME:
+        return BY_NAME[name]
+    text = str(name).removeprefix("torch.") if type(name).__module__ == "torch" else np.dtype(name).name
+    if text not in BY_NAME:
+        raise TypeError(f"The dtype {text} is not supported. These are: {', '.join(BY_NAME)}.")
+    return BY_NAME[text]
+
+
+@cache
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    if hasattr(np, dtype.name):
+        return np.dtype(dtype.name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, dtype.name))

@@ -1,0 +1,63 @@
+"""NumPy arrays, and the Python numbers and lists that convert to them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ..problem import alignment_of
+from .dtype_names import dtype_of, numpy_dtype
+from .library import Array, Library, Operand
+from .spec import Spec
+
+
+class NumPy(Library):
+    name = "NumPy"
+    torch_rules = False
+
+    @staticmethod
+    def address(array: Array) -> int:
+        address: int = array.ctypes.data
+        return address
+
+    def signature(self, array: Array) -> Hashable:
+        return type(array), array.shape, array.strides, array.dtype, array.flags.writeable
+
+    def adopt(self, array: Array) -> Array:
+        array = np.asarray(array)
+        dtype = dtype_of(array.dtype)
+        modes = zip(array.shape, array.strides, strict=True)
+        if not array.dtype.isnative or any(extent > 1 and stride % dtype.size for extent, stride in modes):
+            return array.astype(numpy_dtype(dtype))
+        return array
+
+    def describe(self, array: Array) -> Operand:
+        strides = [stride // array.itemsize for stride in array.strides]
+        return Operand(Spec(array.shape, array.dtype, strides=strides), alignment_of(self.address(array)))
+
+    def check_use(self, name: str, array: Array, *, written: bool) -> None:
+        if written and not isinstance(array, np.ndarray):
+            raise TypeError(f"{name} must be an array, not {type(array).__name__}.")
+        if written and not array.flags.writeable:
+            raise ValueError(f"{name} is read-only.")
+
+    def mark_written(self, array: Array) -> None:
+        """NumPy keeps no record of writes."""
+
+    def allocator(self, spec: Spec) -> Callable[[], Array]:
+        strides = tuple(stride * spec.dtype.size for stride in spec.strides) if spec.size else None
+        return partial(np.ndarray, spec.shape, numpy_dtype(spec.dtype), strides=strides)
+
+    def restride(self, array: Array, spec: Spec) -> Array:
+        raw = array.view(f"V{array.itemsize}")  # as_strided cannot describe all of ml_dtypes' types
+        return as_strided(raw, spec.shape, [stride * array.itemsize for stride in spec.strides]).view(array.dtype)
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        return np.transpose(array, axes)
+
+    def scalar(self, array: Array) -> Array:
+        return array[()]
+
+
+NUMPY = NumPy()

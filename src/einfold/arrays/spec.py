@@ -1,0 +1,98 @@
+"""A tensor without its data."""
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from ..dtypes import DType
+from .dtype_names import dtype_of
+
+MAX_MODES = 64
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Spec:
+    """A shape, an element type, strides and a device: all that `plan` needs to know of an array.
+
+    `strides` count elements and default to C order. `device` is "cpu", "cuda", "cuda:1", or the name of a GPU
+    model, "h100", which plans with no GPU present.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    strides: tuple[int, ...]
+    device: str
+
+    def __init__(
+        self, shape: Iterable[int] | int, dtype: Any, *, strides: Iterable[int] | None = None, device: Any = "cpu"
+    ) -> None:
+        shape = _integers("shape", shape)
+        if len(shape) > MAX_MODES:
+            raise ValueError(f"A tensor may have {MAX_MODES} modes, not {len(shape)}.")
+        if any(extent < 0 for extent in shape):
+            raise ValueError(f"Spec shape {shape} has a negative extent.")
+        strides = dense_strides(shape) if strides is None else _integers("strides", strides)
+        if len(strides) != len(shape):
+            raise ValueError(f"Spec strides {strides} must give one stride for each extent of {shape}.")
+        vars(self).update(shape=shape, dtype=dtype_of(dtype), strides=strides, device=_device_name(device))
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtype.name!r}, strides={self.strides}, device={self.device!r})"
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The offsets, from the first element, of the lowest byte and of the one past the highest."""
+        if not self.size:
+            return 0, 0
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
+        return low * self.dtype.size, (high + 1) * self.dtype.size
+
+    def has_strides(self, strides: Sequence[int]) -> bool:
+        """Whether `strides` would reach the same elements. Those of extent-1 modes and of empty tensors are free."""
+        modes = zip(self.shape, self.strides, strides, strict=True)
+        return not self.size or all(extent == 1 or mine == theirs for extent, mine, theirs in modes)
+
+
+def dense_strides(shape: Sequence[int], axes: Iterable[int] | None = None) -> tuple[int, ...]:
+    """Strides that leave no gaps, with `axes` from outermost to innermost. The default is C order."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if axes is None else list(axes)):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def fortran_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return dense_strides(shape[::-1])[::-1]
+
+
+def _integers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values if isinstance(values, Iterable) else [values]))
+    except TypeError:
+        raise TypeError(f"Spec {name} must be integers, not {values!r}.") from None
+
+
+def _device_name(device: Any) -> str:
+    name = str(device).lower()
+    if re.fullmatch(r"cpu|cuda:\d+", name):
+        return name
+    if name == "cuda":
+        return "cuda:0"
+    from ..cuda.gpu import KNOWN
+
+    if name not in KNOWN:
+        raise ValueError(f"The device must be one of cpu, cuda, cuda:<index>, {', '.join(KNOWN)}, not {name}.")
+    return name

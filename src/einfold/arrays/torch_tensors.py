@@ -1,0 +1,102 @@
+"""torch tensors, on the CPU and on CUDA devices."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..problem import alignment_of
+from .library import Array, Library, Operand
+from .spec import Spec
+
+_DEFAULT_STREAM_HANDLES = (0, 1)  # the null stream and CU_STREAM_LEGACY
+
+
+class Torch(Library):
+    name = "torch"
+    torch_rules = True
+    address = staticmethod(torch.Tensor.data_ptr)
+
+    def signature(self, array: Array) -> Hashable:
+        return (
+            type(array),
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.device,
+            array.is_conj(),
+            array.is_neg(),
+            array.requires_grad and torch.is_grad_enabled(),
+        )
+
+    def adopt(self, array: Array) -> Array:
+        if array.layout != torch.strided or array.is_nested:
+            raise TypeError("Sparse and nested tensors are not supported: pass a dense one.")
+        if array.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"Tensors must be on the CPU or on a CUDA device, not on {array.device}.")
+        wraps_others = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if wraps_others or not torch._C._has_storage(array) or (array.numel() and not array.data_ptr()):
+            raise TypeError(f"This {type(array).__name__} has no memory of its own to read.")
+        return array
+
+    def describe(self, array: Array) -> Operand:
+        spec = Spec(array.shape, array.dtype, strides=array.stride(), device=array.device)
+        return Operand(spec, alignment_of(array.data_ptr()), array.is_conj(), array.is_neg())
+
+    def check_use(self, name: str, array: Array, *, written: bool) -> None:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, and einfold records no gradients: detach it, or call under torch.no_grad()."
+            )
+
+    def mark_written(self, array: Array) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def allocator(self, spec: Spec) -> Callable[[], Array]:
+        shape, strides, dtype, device = (
+            spec.shape,
+            spec.strides,
+            getattr(torch, spec.dtype.name),
+            torch.device(spec.device),
+        )
+
+        def allocate() -> Array:
+            try:
+                return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            except RuntimeError as error:
+                if device.type == "cpu" or isinstance(error, torch.cuda.OutOfMemoryError):
+                    raise MemoryError(f"Unable to allocate {spec.nbytes} bytes on {device}. {error}") from None
+                raise
+
+        return allocate
+
+    def restride(self, array: Array, spec: Spec) -> Array:
+        return array.as_strided(spec.shape, spec.strides)
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        return array.permute(axes)
+
+    def stream_reader(self, device: str) -> Callable[[], int]:
+        if device == "cpu":
+            return super().stream_reader(device)
+        # torch.cuda.current_stream() builds a Python object, which costs as much as a launch.
+        return partial(torch._C._cuda_getCurrentRawStream, torch.device(device).index)
+
+    def on_stream(self, stream: Any, device: str) -> AbstractContextManager[Any]:
+        if device == "cpu":
+            return super().on_stream(stream, device)
+        if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+            if stream in _DEFAULT_STREAM_HANDLES:
+                stream = torch.cuda.default_stream(device)
+            else:
+                stream = torch.cuda.ExternalStream(stream, device)  # type: ignore[no-untyped-call]
+        if not isinstance(stream, torch.cuda.Stream):
+            raise TypeError(f"stream must be a torch.cuda.Stream or a raw handle, not {stream!r}.")
+        if str(stream.device) != device:
+            raise ValueError(f"The stream is on {stream.device}, but the operands are on {device}.")
+        return torch.cuda.stream(stream)
+
+
+TORCH = Torch()

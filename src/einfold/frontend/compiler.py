@@ -1,0 +1,146 @@
+"""From a described call to a Program. Every check that does not need addresses is here, ahead of any launch."""
+
+import warnings
+from collections import defaultdict
+
+import numpy as np
+
+from .. import debug
+from ..arrays import Operand, Spec
+from ..arrays.spec import dense_strides, fortran_strides
+from ..dtypes import DType
+from ..problem import MAX_ALIGNMENT
+from . import notation
+from .arena import Arena, place, round_up
+from .call import Call
+from .engines import schedule_on
+from .lowering import MAX_TERMS, Lowering, operand_terms, outermost_first
+from .notation import Equation, Subscripts
+from .operand_order import Path, find_path
+from .overlap import overlaps_itself
+from .program import Launch, Program
+from .scalars import UNSCALED
+from .type_rules import Types, resolve_types
+
+
+def compile_call(call: Call) -> Program:
+    equation = _equation(call)
+    _check_arguments(call, equation)
+    types = resolve_types(call, equation)
+    path = find_path(equation, call.request.optimize)
+    if _is_view(call, equation, types):
+        program = Program(call, _view(call.operands[0].spec, equation), is_view=True)
+    else:
+        result = call.out.spec if call.out else _new_result(call, equation, types.result)
+        program = _scheduled(call, equation, types, result, path) if result.size else Program(call, result)
+        _warn_if_imaginary_part_is_dropped(call, types)
+    debug.trace(debug.PLANS, program)
+    return program
+
+
+def check_buffer(buffer: Operand, needed: int) -> None:
+    spec = buffer.spec
+    if not (spec.has_strides(dense_strides(spec.shape)) or spec.has_strides(fortran_strides(spec.shape))):
+        raise ValueError(f"The workspace must be contiguous, but has shape {spec.shape} and strides {spec.strides}.")
+    if spec.size and buffer.alignment < MAX_ALIGNMENT:
+        raise ValueError(f"The workspace must be aligned to {MAX_ALIGNMENT} bytes, but is to {buffer.alignment}.")
+    if spec.nbytes < needed:
+        raise ValueError(f"The workspace has {spec.nbytes} bytes, but {needed} are needed.")
+
+
+def _equation(call: Call) -> Equation:
+    shapes = [operand.spec.shape for operand in call.operands]
+    written = call.request.subscripts
+    if call.request.function == "matmul":
+        subscripts = notation.of_matmul(shapes)
+    elif call.request.function == "tensordot":
+        subscripts = notation.of_tensordot(written, shapes)
+    elif isinstance(written, str):
+        subscripts = notation.parse(written)
+    elif isinstance(written, Subscripts):
+        subscripts = written
+    else:
+        raise TypeError(f"The subscripts must be a string, not {type(written).__name__}.")
+    return notation.bind(subscripts, shapes, may_sum_ellipsis=call.torch_rules)
+
+
+def _check_arguments(call: Call, equation: Equation) -> None:
+    shape, request = equation.shape, call.request
+    if call.out and call.out.spec.shape != shape:
+        raise ValueError(f"out has shape {call.out.spec.shape}, but the result has shape {shape}.")
+    if call.out and overlaps_itself(call.out.spec):
+        raise ValueError(f"out overlaps itself: it has shape {shape} and strides {call.out.spec.strides}.")
+    if call.c:
+        c_shape = call.c.spec.shape
+        pairs = zip(reversed(c_shape), reversed(shape), strict=False)
+        if len(c_shape) > len(shape) or any(extent not in (1, full) for extent, full in pairs):
+            raise ValueError(f"c has shape {c_shape}, which does not broadcast to the result's shape {shape}.")
+    if request.conj_b and len(call.operands) < 2:
+        raise ValueError("conj_b is set, but there is no b.")
+    for label, _ in (request.config and request.config.tile_by_label) or ():
+        if label not in equation.extents:
+            raise ValueError(f"{request.config} tiles index {label}, which is not in the equation.")
+
+
+def _is_view(call: Call, equation: Equation, types: Types) -> bool:
+    only_relabels = len(call.operands) == 1 and not equation.summed and types.result == call.operands[0].spec.dtype
+    any_layout = not call.out and call.request.order in (None, "K")
+    return call.request.function == "einsum" and only_relabels and any_layout and call.scaling == UNSCALED
+
+
+def _view(operand: Spec, equation: Equation) -> Spec:
+    strides: dict[str, int] = defaultdict(int)
+    for label, stride in zip(equation.inputs[0], operand.strides, strict=True):
+        strides[label] += stride
+    return Spec(equation.shape, operand.dtype, strides=map(strides.__getitem__, equation.output), device=operand.device)
+
+
+def _new_result(call: Call, equation: Equation, dtype: DType) -> Spec:
+    shape, order = equation.shape, call.request.order
+    specs = [operand.spec for operand in call.operands]
+    if order == "F" or (order == "A" and all(spec.has_strides(fortran_strides(spec.shape)) for spec in specs)):
+        strides = fortran_strides(shape)
+    elif order == "K":
+        labels = outermost_first(equation.output, operand_terms(call, equation))
+        strides = dense_strides(shape, map(equation.output.index, labels))
+    else:
+        strides = dense_strides(shape)
+    result = Spec(shape, dtype, strides=strides, device=call.device)
+    if result.size > MAX_TERMS:
+        raise MemoryError(f"The result, of shape {shape}, would take {result.nbytes} bytes.")
+    return result
+
+
+def _scheduled(call: Call, equation: Equation, types: Types, result: Spec, path: Path) -> Program:
+    limit = min((bound for bound in (call.workspace_limit, call.request.max_bytes) if bound is not None), default=None)
+    for presum in (True, False):  # summing first saves time but takes room
+        lowered = Lowering(call, equation, types, result, path, presum=presum)
+        arena = place(lowered.steps, lowered.temporaries)
+        if limit is None or arena.size <= limit:
+            break
+    else:
+        raise _over_limit(call, arena)
+
+    launches, workspace_size = [], arena.size
+    for step, top in zip(lowered.steps, arena.tops, strict=True):
+        offset = round_up(top)
+        room = None if limit is None else max(limit - offset, 0)
+        schedule = schedule_on(call.device, step.problem, call.request.config if step.main else None, room)
+        launches.append(Launch(step, schedule, offset))
+        if schedule.workspace_size:
+            workspace_size = max(workspace_size, offset + schedule.workspace_size)
+    return Program(call, result, False, tuple(launches), tuple(arena.offsets), workspace_size)
+
+
+def _over_limit(call: Call, arena: Arena) -> Exception:
+    needs = "out overlaps an input, and the temporary for it needs" if call.out_overlaps else "The temporaries need"
+    if call.request.max_bytes is not None and arena.size > call.request.max_bytes:
+        return MemoryError(f"{needs} {arena.size} bytes, but max_bytes is {call.request.max_bytes}.")
+    return ValueError(f"{needs} {arena.size} bytes, but the workspace is limited to {call.workspace_limit}.")
+
+
+def _warn_if_imaginary_part_is_dropped(call: Call, types: Types) -> None:
+    """Only einsum's casting="unsafe" gets this far."""
+    conversions = [(operand.spec.dtype, types.common) for operand in call.operands] + [(types.scalar, types.result)]
+    if any(source.kind == "complex" and target.kind not in ("complex", "bool") for source, target in conversions):
+        warnings.warn(f"{call.request} discards an imaginary part.", np.exceptions.ComplexWarning, stacklevel=2)

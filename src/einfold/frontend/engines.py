@@ -1,0 +1,53 @@
+"""The engine behind each kind of device. The CUDA one is imported when a GPU is first named."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ..config import Config
+from ..cpu import launcher as cpu_launcher
+from ..cpu import planner as cpu_planner
+from ..problem import Problem
+
+# Takes the addresses of A, B, C, D and the scratch, then alpha, beta and a raw stream handle.
+Launcher = Callable[[int, int, int, int, int, Any, Any, int], None]
+
+
+class Schedule(Protocol):
+    @property
+    def workspace_size(self) -> int: ...
+
+    def describe(self) -> list[str]: ...
+
+
+def schedule_on(device: str, problem: Problem, config: Config | None, workspace_limit: int | None) -> Schedule:
+    if device == "cpu":
+        return cpu_planner.plan_problem(problem, workspace_limit=workspace_limit)
+    from ..cuda.gpu import KNOWN
+    from ..cuda.planner import plan_problem
+
+    gpu = KNOWN.get(device) or _open(device).gpu
+    return plan_problem(problem, gpu, config=config or Config(), workspace_limit=workspace_limit)
+
+
+def load_on(device: str, schedule: Any) -> Launcher:
+    if device == "cpu":
+        return cpu_launcher.Launcher(schedule)
+    opened = _open(device)  # first, as it is what reports a missing package
+    from ..cuda import launcher as cuda_launcher
+
+    return cuda_launcher.Launcher(schedule, opened)
+
+
+def floor_on(device: str, problem: Problem) -> float | None:
+    """The least time that the problem could take, in seconds, where that is known."""
+    if device == "cpu":
+        return None
+    from ..cuda.gpu import floor_seconds
+
+    return floor_seconds(problem)
+
+
+def _open(device: str) -> Any:
+    from ..cuda.driver import open_device
+
+    return open_device(int(device.removeprefix("cuda:")))

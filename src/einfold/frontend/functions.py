@@ -1,0 +1,130 @@
+"""The public functions. docs/api.md has the rules that they share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..arrays import Array, library_of
+from ..config import Config
+from .compiler import compile_call
+from .dispatch import Dispatcher
+from .request import REPORTED, Request, frozen, split_arguments
+
+_run = Dispatcher(compile_call).run
+_MATMUL = Request("matmul", casting="same_kind")
+
+
+def einsum(
+    subscripts: Any,
+    *operands: Any,
+    out: Array = None,
+    dtype: Any = None,
+    order: str | None = None,
+    casting: str = "safe",
+    optimize: Any = True,
+    precision: str | None = None,
+    max_bytes: int | None = None,
+) -> Array:
+    """Evaluate an Einstein summation, as `numpy.einsum` does, on NumPy arrays or on torch tensors.
+
+    A new result is C-contiguous unless `order` says otherwise. `optimize` orders the products of three or more
+    operands, and takes what opt_einsum takes. `max_bytes` bounds the intermediates plus scratch.
+    """
+    if type(subscripts) is not str or len(operands) == 1:
+        subscripts, operands = split_arguments(subscripts, operands)
+    if optimize is not True:
+        optimize = frozen(optimize)
+    return _run(Request("einsum", subscripts, precision, dtype, order, casting, optimize, max_bytes), operands, out)
+
+
+def contract(
+    subscripts: str,
+    a: Array,
+    b: Array = None,
+    c: Array = None,
+    *,
+    alpha: complex = 1,
+    beta: complex | None = None,
+    out: Array = None,
+    out_dtype: Any = None,
+    accumulate: Any = None,
+    conj_a: bool = False,
+    conj_b: bool = False,
+    precision: str | None = None,
+    config: Config | None = None,
+    workspace: Any = None,
+    stream: Any = None,
+) -> Array:
+    """Compute `alpha * einsum(subscripts, a, b) + beta * c`, with every control.
+
+    `c` broadcasts against the result and may be `out`. `beta` defaults to 1 with `c`; when it is 0, `c` is not read.
+    Products are summed in `accumulate`, and only the result is converted to `out_dtype`. `workspace` is a limit in
+    bytes or a buffer to use. `stream` is a torch stream or a raw handle, and defaults to the current one.
+    """
+    request = Request(
+        "contract",
+        subscripts,
+        precision,
+        out_dtype=out_dtype,
+        accumulate=accumulate,
+        conj_a=conj_a,
+        conj_b=conj_b,
+        config=config,
+    )
+    return _run(request, (a,) if b is None else (a, b), out, c, alpha, beta, workspace, stream)
+
+
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array = None,
+    *,
+    alpha: complex = 1,
+    beta: complex | None = None,
+    out: Array = None,
+    out_dtype: Any = None,
+    accumulate: Any = None,
+    conj_a: bool = False,
+    conj_b: bool = False,
+    precision: str | None = None,
+    config: Config | None = None,
+    workspace: Any = None,
+    stream: Any = None,
+) -> Array:
+    """Compute `alpha * a @ b + beta * c`. This is `contract("...mk,...kn->...mn", a, b, c, ...)`."""
+    request = Request(
+        "gemm",
+        "...mk,...kn->...mn",
+        precision,
+        out_dtype=out_dtype,
+        accumulate=accumulate,
+        conj_a=conj_a,
+        conj_b=conj_b,
+        config=config,
+    )
+    return _run(request, (a, b), out, c, alpha, beta, workspace, stream)
+
+
+def matmul(a: Array, b: Array, *, out: Array = None) -> Array:
+    """The matrix product, as in `numpy.matmul`: either operand may be a vector, and batch modes broadcast."""
+    return _run(_MATMUL, (a, b), out)
+
+
+def tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
+    """Sum over the last `axes` modes of `a` and the first of `b`, or over a pair of lists, as in `numpy.tensordot`."""
+    result = _run(Request("tensordot", frozen(axes)), (a, b))
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
+    """A view with the modes permuted, or reversed if `axes` is None, as in `numpy.transpose`."""
+    try:
+        library, ndim = library_of(a), np.ndim(a)
+        order = normalize_axis_tuple(range(ndim)[::-1] if axes is None else axes, ndim, "axes")
+        if len(order) != ndim:
+            raise ValueError(f"axes must name all {ndim} modes.")
+    except REPORTED as error:
+        raise Request("transpose", axes).explain(error, [a]) from None
+    return library.permute(a, order)

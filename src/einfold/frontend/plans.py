@@ -1,0 +1,164 @@
+"""Planning ahead of the data."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..arrays import Array, Operand, Spec, library_of
+from ..config import Config
+from .call import Call, describe_call, name_arrays, split_workspace
+from .compiler import check_buffer, compile_call
+from .dispatch import Dispatcher
+from .overlap import Aliasing
+from .program import Program
+from .request import REPORTED, Request, frozen, split_arguments
+from .scalars import read_scalars
+
+
+class Plan:
+    """A contraction planned for certain shapes, strides and dtypes. `plan` makes one; print it, or call it on data."""
+
+    def __init__(self, program: Program, alpha: Any, beta: Any, workspace: Any, stream: Any) -> None:
+        self._program = program
+        self._alpha, self._beta, self._workspace, self._stream = alpha, beta, workspace, stream
+        self._dispatcher = Dispatcher(self._fit)
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes that temporaries and scratch take. It is enough for operands at any address."""
+        return self._program.workspace_size
+
+    def __call__(
+        self,
+        *operands: Array,
+        c: Array = None,
+        out: Array = None,
+        alpha: complex | None = None,
+        beta: complex | None = None,
+        workspace: Any = None,
+        stream: Any = None,
+    ) -> Array:
+        """Run on data at any address. `alpha`, `beta`, `workspace` and `stream` default to those given to `plan`."""
+        return self._dispatcher.run(
+            self._program.call.request,
+            operands,
+            out,
+            c,
+            self._alpha if alpha is None else alpha,
+            self._beta if beta is None else beta,
+            self._workspace if workspace is None else workspace,
+            self._stream if stream is None else stream,
+        )
+
+    def __str__(self) -> str:
+        return str(self._program)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._program.call.request} on {self._program.call.device}>"
+
+    def _fit(self, call: Call) -> Program:
+        """The program for actual arrays, which may differ from the planned ones in alignment, overlap and scaling."""
+        planned, result = self._program.call, self._program.result
+        self._check_matches(call)
+        call = replace(call, c=call.c or planned.c, torch_rules=planned.torch_rules)
+        if replace(call, buffer=planned.buffer) == planned:
+            return self._program
+        if planned.out and not call.out:
+            result = Spec(result.shape, result.dtype, device=call.device)
+            call = replace(call, out=Operand(result))
+        program = compile_call(call)
+        if program.result.dtype != result.dtype:
+            raise TypeError(
+                f"This alpha or beta makes the result {program.result.dtype}, not the planned {result.dtype}."
+            )
+        needs_no_more = call.out_overlaps <= planned.out_overlaps and call.workspace_limit == planned.workspace_limit
+        if program.workspace_size > self.workspace_size and needs_no_more:
+            return compile_call(replace(call, workspace_limit=self.workspace_size))
+        return program
+
+    def _check_matches(self, call: Call) -> None:
+        planned = self._program.call
+        if len(call.operands) != len(planned.operands):
+            raise ValueError(f"The plan is for {len(planned.operands)} operands, not {len(call.operands)}.")
+        if (call.device == "cpu") != (planned.device == "cpu"):
+            raise ValueError(f"The plan is for {planned.device}, but the operands are on {call.device}.")
+        for index, (given, expected) in enumerate(zip(call.operands, planned.operands, strict=True)):
+            _require_same(f"operand {index}", given.spec, expected.spec)
+        if call.c and planned.c:
+            _require_same("c", call.c.spec, planned.c.spec)
+        elif call.c:
+            raise ValueError("The plan was made without c.")
+        if call.out:
+            result = self._program.result
+            _require_same("out", call.out.spec, Spec(result.shape, result.dtype) if self._program.is_view else result)
+
+
+def _require_same(name: str, given: Spec, planned: Spec) -> None:
+    if (given.shape, given.dtype) != (planned.shape, planned.dtype) or not given.has_strides(planned.strides):
+        raise ValueError(f"The plan's {name} is {planned}, not {given}.")
+
+
+def plan(
+    subscripts: Any,
+    *operands: Any,
+    c: Array | Spec = None,
+    out: Array | Spec = None,
+    dtype: Any = None,
+    order: str | None = None,
+    casting: str = "safe",
+    optimize: Any = True,
+    precision: str | None = None,
+    max_bytes: int | None = None,
+    alpha: complex | None = None,
+    beta: complex | None = None,
+    out_dtype: Any = None,
+    accumulate: Any = None,
+    conj_a: bool = False,
+    conj_b: bool = False,
+    config: Config | None = None,
+    workspace: Any = None,
+    stream: Any = None,
+) -> Plan:
+    """Plan a call of `einsum` or of `contract`, on arrays or on Specs. No data is read and no kernel is compiled.
+
+    The types are `contract`'s if one of its own keywords is given, and otherwise `einsum`'s.
+    """
+    subscripts, operands = split_arguments(subscripts, operands)
+    needs_contract = conj_a or conj_b or any(x is not None for x in (c, alpha, beta, out_dtype, accumulate))
+    needs_einsum = len(operands) > 2 or dtype is not None or casting != "safe"
+    is_steered = any(x is not None for x in (config, workspace, stream))
+    function = "contract" if needs_contract or (is_steered and not needs_einsum) else "einsum"
+    request = Request(
+        function,
+        subscripts,
+        precision,
+        dtype,
+        order,
+        casting,
+        frozen(optimize),
+        max_bytes,
+        out_dtype,
+        accumulate,
+        conj_a,
+        conj_b,
+        config,
+    )
+    try:
+        if needs_contract and needs_einsum:
+            raise TypeError(
+                "c, alpha, beta, out_dtype, accumulate, conj_a and conj_b are contract's, "
+                "and do not go with einsum's dtype, casting, or more than two operands."
+            )
+        alpha, beta, scaling = read_scalars(1 if alpha is None else alpha, beta, c is not None)
+        limit, buffer = split_workspace(workspace)
+        named = name_arrays(operands, c, out, buffer)
+        arrays = {name: x if isinstance(x, Spec) else library_of(x).adopt(x) for name, x in named.items()}
+        call = describe_call(request, arrays, limit, scaling)
+        if call.out and not any(isinstance(x, Spec) for x in arrays.values()):
+            addresses = [library_of(x).address(x) for x in arrays.values()]
+            call = replace(call, out_overlaps=Aliasing(call).out_overlaps(addresses))
+        program = compile_call(call)
+        if call.buffer:
+            check_buffer(call.buffer, program.workspace_size)
+    except REPORTED as error:
+        raise request.explain(error, operands).with_traceback(error.__traceback__) from None
+    return Plan(program, alpha, None if c is None else beta, workspace, stream)

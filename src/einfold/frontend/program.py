@@ -1,0 +1,84 @@
+"""A planned call: plain data, which prints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..arrays import Spec
+from ..problem import ROLES, Modes, Problem, size
+from .call import Call
+from .engines import Schedule, floor_on
+from .lowering import Step
+
+
+class Launch(NamedTuple):
+    step: Step
+    schedule: Schedule
+    scratch_offset: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """The workspace holds the temporaries, at `offsets`, and above them each launch's scratch."""
+
+    call: Call
+    result: Spec
+    is_view: bool = False
+    launches: tuple[Launch, ...] = ()
+    offsets: tuple[int, ...] = ()
+    workspace_size: int = 0
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        call = self.call
+        operands = ", ".join(_tensor(operand.spec) for operand in call.operands)
+        yield f"{call.request} on {call.device}: {operands} -> {_tensor(self.result)}"
+        if not self.launches:
+            yield "a view of the operand: nothing runs" if self.is_view else "the result is empty: nothing runs"
+        for number, (step, schedule, _) in enumerate(self.launches, 1):
+            problem = step.problem
+            groups = zip("MNKL", (problem.m, problem.n, problem.k, problem.l), strict=True)
+            temporary = "" if number == len(self.launches) else f", into a temporary of {problem.bytes_of('d')} bytes"
+            yield f"step {number}: {step.title}{temporary}"
+            yield f"  modes {' | '.join(_group(name, modes) for name, modes in groups)}"
+            yield f"  types {_types(problem)}"
+            yield from (f"  {line}" for line in schedule.describe())
+        if call.request.config and call.device == "cpu":
+            yield f"{call.request.config} steers only the GPU, and is not used"
+        problems = [launch.step.problem for launch in self.launches]
+        totals = [
+            f"workspace {self.workspace_size} bytes",
+            _with_prefix(sum(problem.flops for problem in problems), "FLOP"),
+            f"{_with_prefix(sum(problem.bytes for problem in problems), 'B')} moved",
+        ]
+        if floor := sum(floor_on(call.device, problem) or 0 for problem in problems):
+            totals.append(f"floor {floor * 1e6:.2f} us")
+        yield " | ".join(totals)
+
+
+def _tensor(spec: Spec) -> str:
+    return f"{spec.dtype}{list(spec.shape)}"
+
+
+def _group(name: str, modes: Modes) -> str:
+    extents = " ".join(f"{mode.label}={mode.extent}" for mode in modes)
+    return f"{name}={size(modes)} ({extents})" if modes else f"{name}=1"
+
+
+def _types(problem: Problem) -> str:
+    parts = [
+        f"{role.upper()} {element.dtype}{' conjugated' * element.conjugate}"
+        for role in ROLES
+        if (element := problem.element(role))
+    ]
+    parts.append(f"summed in {problem.accumulator}")
+    if problem.scalar != problem.accumulator:
+        parts.append(f"scaled in {problem.scalar}")
+    return " | ".join(parts)
+
+
+def _with_prefix(count: int, unit: str) -> str:
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{count / 1000**power:.4g} {('', 'k', 'M', 'G', 'T', 'P')[power]}{unit}"

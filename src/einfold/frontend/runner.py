@@ -1,0 +1,83 @@
+"""Launches a Program on the arrays of one library."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+from ..arrays import Array, Library, Spec
+from ..dtypes import uint8
+from .call import Call
+from .compiler import check_buffer
+from .engines import load_on
+from .overlap import Aliasing
+from .program import Program
+from .scalars import Number, as_type
+
+Compile = Callable[[Call], Program]
+
+
+class Runner:
+    """Holds no data, so any number of threads and streams may use it at once."""
+
+    def __init__(self, call: Call, library: Library, compile_: Compile) -> None:
+        self.library, self.device = library, call.device
+        self._call, self._compile = call, compile_
+        self._program = program = compile_(call)
+        if call.buffer:
+            check_buffer(call.buffer, program.workspace_size)
+        self._aliasing = Aliasing(call) if call.out or call.buffer else None
+        self._operand_count = len(call.operands)
+        self._new_result = library.allocator(program.result)
+        self._new_workspace = library.allocator(Spec(program.workspace_size, uint8, device=call.device))
+        self._current_stream = library.stream_reader(call.device)
+        # Every kernel is loaded before the first is launched, so that a failure leaves `out` as it was.
+        self._launches = [
+            (
+                load_on(call.device, schedule),
+                *step.slots,
+                offset if schedule.workspace_size else None,
+                *(as_type(sign, step.problem.scalar) for sign in step.signs),
+                step if step.main and any(call.scaling) else None,
+            )
+            for step, schedule, offset in program.launches
+        ]
+
+    @cached_property
+    def _through_temporary(self) -> "Runner":
+        return Runner(replace(self._call, out_overlaps=True), self.library, self._compile)
+
+    def __call__(self, arrays: tuple[Array, ...], addresses: list[int], alpha: Number, beta: Number) -> Array:
+        """`arrays` are the operands, then those of c, out and the workspace buffer that the call has."""
+        call, program, library = self._call, self._program, self.library
+        if self._aliasing:
+            if call.buffer:
+                self._aliasing.check_buffer(addresses)
+            if call.out and not call.out_overlaps and self._aliasing.out_overlaps(addresses):
+                return self._through_temporary(arrays, addresses, alpha, beta)
+
+        if call.out:
+            result = arrays[-2 if call.buffer else -1]
+        elif program.is_view:
+            result = library.restride(arrays[0], program.result)
+        else:
+            result = self._new_result()
+        count = self._operand_count
+        table = [0, library.address(result), addresses[count] if call.c else 0, *addresses[:count]]
+        base = 0
+        if program.workspace_size:
+            workspace = arrays[-1] if call.buffer else self._new_workspace()
+            base = library.address(workspace)
+            table += [base + offset for offset in program.offsets]
+
+        stream = self._current_stream()
+        for launch, a, b, c, d, scratch, step_alpha, step_beta, scaled in self._launches:
+            if scaled:
+                step_alpha = as_type(scaled.signs[0] * alpha, scaled.problem.scalar)
+                step_beta = as_type(scaled.signs[1] * beta, scaled.problem.scalar)
+            scratch = 0 if scratch is None else base + scratch
+            launch(table[a], table[b], table[c], table[d], scratch, step_alpha, step_beta, stream)
+
+        if call.out:
+            library.mark_written(result)
+            return result
+        return result if program.result.shape else library.scalar(result)

@@ -1,0 +1,55 @@
+"""Alpha and beta. Their values are run-time parameters; only the type that each needs is planned for."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import DType, bool_, complex64, float32, int32, int64
+
+Number = int | float | complex
+# The names of the types that alpha and beta need. None stands for an alpha of 1 and a beta of 0.
+Scaling = tuple[str | None, str | None]
+UNSCALED: Scaling = (None, None)
+
+
+def read_scalars(alpha: Any, beta: Any, has_c: bool) -> tuple[Number, Number, Scaling]:
+    alpha, alpha_type = _read("alpha", alpha)
+    beta, beta_type = _read("beta", int(has_c) if beta is None else beta)
+    if beta and not has_c:
+        raise ValueError(f"beta is {beta}, but there is no c.")
+    return alpha, beta, (None if alpha == 1 else alpha_type.name, beta_type.name if beta else None)
+
+
+def as_type(value: Any, dtype: DType) -> Number:
+    """The Python number that an engine evaluating in `dtype` expects."""
+    if dtype.kind == "float":
+        return float(value)
+    if dtype.kind == "complex":
+        return complex(value)
+    return int(value) % (1 << 8 * dtype.size) if dtype.kind == "uint" else int(value)
+
+
+def _read(name: str, value: Any) -> tuple[Number, DType]:
+    """A number goes by its value, so that 2.0 leaves an integer product an integer. Floats name only a kind."""
+    if type(value) not in (int, float, complex):
+        value = _python_number(name, value)
+    if value.imag:
+        return value, complex64
+    value = value.real
+    if value in (0, 1):
+        return value, bool_
+    if value % 1 == 0 and -(2**63) <= value < 2**63:
+        return value, int32 if -(2**31) <= value < 2**31 else int64
+    try:
+        return float(value), float32
+    except OverflowError:
+        raise ValueError(f"{name} is too large for any floating-point type.") from None
+
+
+def _python_number(name: str, value: Any) -> Number:
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Complex):
+        raise TypeError(f"{name} must be a Python or NumPy number, not {type(value).__name__}.")
+    return int(value) if isinstance(value, numbers.Integral) else complex(value)

@@ -1,0 +1,181 @@
+"""Which type the operands meet in, which the sum is kept in, and which the result has."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ..arrays.dtype_names import dtype_of
+from ..dtypes import (
+    BY_NAME,
+    DType,
+    bool_,
+    complex64,
+    complex128,
+    float32,
+    float64,
+    int32,
+    int64,
+    uint32,
+    uint64,
+)
+from .call import Call
+from .notation import Equation
+
+_KINDS = ("bool", "uint", "int", "float", "complex")
+_NARROWEST_FIRST = sorted(BY_NAME.values(), key=lambda t: (t.kind == "complex", t.kind == "float", t.size, t != bool_))
+ACCUMULATORS = (bool_, int32, uint32, int64, uint64, float32, float64, complex64, complex128)
+
+
+@dataclass(frozen=True)
+class Types:
+    common: DType  # operands that it does not hold are converted to it first
+    accumulator: DType
+    scalar: DType
+    rounded: DType  # what the value is converted to on its way to the result
+    result: DType
+
+    @property
+    def intermediate(self) -> DType:
+        """Products keep the operands' type, as in torch, so that the next step runs on the same tensor cores."""
+        return self.accumulator if _is_fp8(self.common) else self.common
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """NumPy's safe casting, extended to bfloat16 and the 8-bit floats."""
+    if wide == narrow or narrow == bool_:
+        return True
+    if _KINDS.index(wide.kind) < _KINDS.index(narrow.kind):
+        return False
+    if wide.kind == "complex" and narrow.kind != "complex":
+        return holds(float32 if wide == complex64 else float64, narrow)
+    return wide.size > narrow.size or wide == float64
+
+
+def promote(dtypes: Iterable[DType], torch_rules: bool = False) -> DType:
+    """The narrowest type that holds them all. In torch, integers never widen a float."""
+    distinct = set(dtypes)
+    if torch_rules:
+        distinct = set(filter(_is_inexact, distinct)) or distinct
+    return next(wide for wide in _NARROWEST_FIRST if all(holds(wide, dtype) for dtype in distinct))
+
+
+def accumulator_for(dtype: DType) -> DType:
+    candidates = (wide for wide in ACCUMULATORS if _is_inexact(wide) == _is_inexact(dtype))
+    return next(wide for wide in candidates if holds(wide, dtype))
+
+
+def resolve_types(call: Call, equation: Equation) -> Types:
+    return _contract_types(call) if call.request.function in ("contract", "gemm") else _einsum_types(call, equation)
+
+
+def _einsum_types(call: Call, equation: Equation) -> Types:
+    request, casting = call.request, call.request.casting
+    operands = [operand.spec.dtype for operand in call.operands]
+    if request.dtype is not None:
+        common = dtype_of(request.dtype)
+    else:
+        widened_by_out = [call.out.spec.dtype] if call.out and request.function == "einsum" else []
+        common = promote(operands + widened_by_out, call.torch_rules)
+        if call.torch_rules and not call.out and not _is_inexact(common) and _sums_one_operand(call, equation):
+            common = uint64 if common == uint64 else int64
+    if request.dtype is not None or casting in ("no", "equiv"):  # a library's own promotion is safe by definition
+        for index, dtype in enumerate(operands):
+            _require_cast(f"Operand {index}", dtype, common, casting)
+    rounded = _scaled_type(common, call)
+    if call.out:
+        _require_cast("The result", rounded, call.out.spec.dtype, casting)
+    result = call.out.spec.dtype if call.out else rounded
+    accumulator = accumulator_for(common)
+    scalar = _scalar_type(accumulator, result, call)
+    return Types(common, accumulator, scalar, result if rounded == scalar else rounded, result)
+
+
+def _contract_types(call: Call) -> Types:
+    request = call.request
+    operands = [operand.spec.dtype for operand in call.operands]
+    common = promote(operands, call.torch_rules)
+    if all(dtype.kind in ("int", "uint") and dtype.size == 1 for dtype in operands):
+        common = int32
+    accumulator = accumulator_for(common)
+    if request.accumulate is not None:
+        accumulator = _chosen_accumulator(dtype_of(request.accumulate), operands)
+
+    if call.out:
+        result = call.out.spec.dtype
+        if request.out_dtype is not None and dtype_of(request.out_dtype) != result:
+            raise TypeError(f"out_dtype is {dtype_of(request.out_dtype)}, but out is {result}.")
+    elif request.out_dtype is not None:
+        result = dtype_of(request.out_dtype)
+    elif all(map(_is_fp8, operands)):
+        raise TypeError(f"Operands of {operands[0]} need out_dtype or out.")
+    else:
+        result = _scaled_type(promote([common, call.c.spec.dtype], call.torch_rules) if call.c else common, call)
+
+    scalar = _scalar_type(accumulator, result, call)
+    if scalar.kind == "complex" and result.kind != "complex":
+        raise TypeError(f"The result is complex, and {result} would drop its imaginary part.")
+    return Types(accumulator, accumulator, scalar, result, result)
+
+
+def _chosen_accumulator(accumulator: DType, operands: Collection[DType]) -> DType:
+    supported = [wide for wide in ACCUMULATORS if all(_can_sum(wide, dtype) for dtype in operands)]
+    if accumulator not in supported:
+        names = " and ".join(dict.fromkeys(map(str, operands)))
+        raise TypeError(f"accumulate={accumulator} cannot sum {names}. These can: {', '.join(map(str, supported))}.")
+    return accumulator
+
+
+def _can_sum(accumulator: DType, dtype: DType) -> bool:
+    return holds(accumulator, dtype) or (accumulator in (float32, complex64) and dtype in (int32, uint32))
+
+
+def _scaled_type(dtype: DType, call: Call) -> DType:
+    """Like Python numbers in NumPy, alpha and beta can raise the kind of a result, but not its width."""
+    for factor in (BY_NAME[name] for name in call.scaling if name):
+        if _is_inexact(factor) and _KINDS.index(factor.kind) > _KINDS.index(dtype.kind):
+            dtype = promote([dtype, factor], call.torch_rules)
+        elif dtype == bool_ and factor != bool_:
+            dtype = int64
+    return dtype
+
+
+def _scalar_type(accumulator: DType, result: DType, call: Call) -> DType:
+    needs = [accumulator]
+    if call.c and call.scaling[1]:
+        needs.append(call.c.spec.dtype)
+    factors = [BY_NAME[name] for name in call.scaling if name]
+    needs += filter(_is_inexact, factors) if any(map(_is_inexact, needs)) else factors
+    scalar = promote(needs)
+    if _is_inexact(scalar) and not any(map(_is_inexact, [*needs, result])):
+        return uint64  # it meets a signed type, and only wrapping keeps all the bits of an integer result
+    return scalar
+
+
+def _sums_one_operand(call: Call, equation: Equation) -> bool:
+    """Whether torch.einsum would call torch.sum, which makes bool and integers int64."""
+    if len(call.operands) == 1:
+        return bool(equation.summed)
+    seen: set[str] = set()
+    shared = set(equation.output)
+    for term, operand in zip(equation.inputs, call.operands, strict=True):
+        labels = {label for label, extent in zip(term, operand.spec.shape, strict=True) if extent != 1}
+        shared |= seen & labels
+        seen |= labels
+    return bool(seen - shared)
+
+
+def _require_cast(what: str, source: DType, target: DType, casting: str) -> None:
+    allowed = {
+        "safe": holds(target, source),
+        "same_kind": _KINDS.index(source.kind) <= _KINDS.index(target.kind),
+        "unsafe": True,
+    }
+    if not allowed.get(casting, source == target):
+        raise TypeError(f"{what} cannot be cast from {source} to {target} under the rule {casting!r}.")
+
+
+def _is_inexact(dtype: DType) -> bool:
+    return dtype.kind in ("float", "complex")
+
+
+def _is_fp8(dtype: DType) -> bool:
+    return dtype.kind == "float" and dtype.size == 1
