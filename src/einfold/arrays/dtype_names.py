@@ -26,4 +26,5 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
         return np.dtype(dtype.name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, dtype.name))
+    scalar_type: type[np.generic] = getattr(ml_dtypes, dtype.name)
+    return np.dtype(scalar_type)

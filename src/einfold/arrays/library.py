@@ -1,7 +1,7 @@
 """What einfold asks of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,8 +28,8 @@ class Library(ABC):
     address: Callable[[Array], int]
 
     @abstractmethod
-    def signature(self, array: Array) -> Hashable:
-        """A cheap value that is equal only for arrays that the other methods would treat alike."""
+    def signature(self, array: Array) -> tuple[object, ...]:
+        """A cheap, hashable value that is equal only for arrays that the other methods would treat alike."""
 
     @abstractmethod
     def adopt(self, array: Array) -> Array:

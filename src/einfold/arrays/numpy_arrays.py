@@ -1,7 +1,6 @@
 """NumPy arrays, and the Python numbers and lists that convert to them."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -21,7 +20,7 @@ class NumPy(Library):
         address: int = array.ctypes.data
         return address
 
-    def signature(self, array: Array) -> Hashable:
+    def signature(self, array: Array) -> tuple[object, ...]:
         return type(array), array.shape, array.strides, array.dtype, array.flags.writeable
 
     def adopt(self, array: Array) -> Array:
@@ -47,7 +46,8 @@ class NumPy(Library):
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         strides = tuple(stride * spec.dtype.size for stride in spec.strides) if spec.size else None
-        return partial(np.ndarray, spec.shape, numpy_dtype(spec.dtype), strides=strides)
+        shape, dtype = spec.shape, numpy_dtype(spec.dtype)
+        return lambda: np.ndarray(shape, dtype, strides=strides)
 
     def restride(self, array: Array, spec: Spec) -> Array:
         raw = array.view(f"V{array.itemsize}")  # as_strided cannot describe all of ml_dtypes' types

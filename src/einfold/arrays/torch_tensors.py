@@ -1,6 +1,6 @@
 """torch tensors, on the CPU and on CUDA devices."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ class Torch(Library):
     torch_rules = True
     address = staticmethod(torch.Tensor.data_ptr)
 
-    def signature(self, array: Array) -> Hashable:
+    def signature(self, array: Array) -> tuple[object, ...]:
         return (
             type(array),
             array.shape,
@@ -55,12 +55,8 @@ class Torch(Library):
         torch.autograd.graph.increment_version(array)
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
-        shape, strides, dtype, device = (
-            spec.shape,
-            spec.strides,
-            getattr(torch, spec.dtype.name),
-            torch.device(spec.device),
-        )
+        shape, strides = spec.shape, spec.strides
+        dtype, device = getattr(torch, spec.dtype.name), torch.device(spec.device)
 
         def allocate() -> Array:
             try:

@@ -53,14 +53,14 @@ class Launcher:
         tensors = {role: view(addresses[role]) for role, view in self._views.items()}
         modes, blocks, kept_count = self._schedule.modes, self._schedule.blocks, len(self._problem.kept)
         for kept in _each_block(modes[:kept_count], blocks[:kept_count]):
-            result = tensors["d"][*kept, ...]
+            result = _part(tensors["d"], kept)
             total = None if self._has_terms else np.zeros(result.shape, self._accumulator)
             for summed in _each_block(modes[kept_count:], blocks[kept_count:]):
                 partial = self._sum_block(tensors, kept + summed)
                 total = partial if total is None else np.add(total, partial)
             value = self._scaled(np.reshape(np.asarray(total), result.shape), alpha)
             if element := self._problem.c:
-                addend = tensors["c"][*kept, ...]
+                addend = _part(tensors["c"], kept)
                 value = np.add(value, self._scaled(addend.conj() if element.conjugate else addend, beta))
             drops_imaginary = self._scalar.kind == "c" and result.dtype.kind not in "cb"
             result[...] = value.real if drops_imaginary else value
@@ -75,9 +75,9 @@ class Launcher:
         problem = self._problem
         if self._schedule.route == "matmul":
             return np.matmul(self._matrices("a", tensors, block), self._matrices("b", tensors, block).mT)
-        a = self._converted("a", tensors["a"][*block, ...])
+        a = self._converted("a", _part(tensors["a"], block))
         if problem.b:
-            return np.multiply(a, self._converted("b", tensors["b"][*block, ...]))
+            return np.multiply(a, self._converted("b", _part(tensors["b"], block)))
         return a.sum(tuple(range(-len(problem.k), 0)), self._accumulator) if problem.k else a
 
     def _converted(self, role: Role, values: Tensor, *, dense: bool = False) -> Tensor:
@@ -89,11 +89,8 @@ class Launcher:
         """A block of A or B as a stack of matrices, with K along the rows."""
         values = tensors[role][*(block[axis] for axis in self._axes[role])]
         first_free, first_k = len(self._problem.l), values.ndim - len(self._problem.k)
-        batch, free, depth = (
-            values.shape[:first_free],
-            prod(values.shape[first_free:first_k]),
-            prod(values.shape[first_k:]),
-        )
+        batch = values.shape[:first_free]
+        free, depth = prod(values.shape[first_free:first_k]), prod(values.shape[first_k:])
         if role not in self._schedule.copied:
             return values.reshape(*batch, free, depth)
         # BLAS takes either orientation, so keep the one that copies in address order. NumPy's loops want K innermost.
@@ -101,6 +98,10 @@ class Launcher:
             values = values.transpose(*range(first_free), *range(first_k, values.ndim), *range(first_free, first_k))
             return self._converted(role, values, dense=True).reshape(*batch, depth, free).mT
         return self._converted(role, values, dense=True).reshape(*batch, free, depth)
+
+
+def _part(tensor: Tensor, block: Block) -> Tensor:
+    return tensor[block] if block else tensor  # indexing a 0-d view would give a copy
 
 
 def _each_block(modes: Modes, blocks: tuple[int, ...]) -> Iterator[Block]:

@@ -14,7 +14,7 @@ from ..arrays.dtype_names import numpy_dtype
 def viewer(spec: Spec) -> Callable[[int], NDArray[Any]]:
     """A function from the address of a tensor's first element to a view of it. The view keeps nothing alive."""
     low, high = spec.span
-    memory_at = (ctypes.c_char * (high - low)).from_address
+    memory_at: Callable[[int], Any] = (ctypes.c_char * (high - low)).from_address
     shape, dtype = spec.shape, numpy_dtype(spec.dtype)
     strides = tuple(stride * spec.dtype.size for stride in spec.strides)
     return lambda address: np.ndarray(shape, dtype, memory_at(address + low), -low, strides)

@@ -33,7 +33,8 @@ def compile_call(call: Call) -> Program:
     else:
         result = call.out.spec if call.out else _new_result(call, equation, types.result)
         program = _scheduled(call, equation, types, result, path) if result.size else Program(call, result)
-        _warn_if_imaginary_part_is_dropped(call, types)
+        if call.request.casting == "unsafe":
+            _warn_if_imaginary_part_is_dropped(call, types)
     debug.trace(debug.PLANS, program)
     return program
 
@@ -140,7 +141,6 @@ def _over_limit(call: Call, arena: Arena) -> Exception:
 
 
 def _warn_if_imaginary_part_is_dropped(call: Call, types: Types) -> None:
-    """Only einsum's casting="unsafe" gets this far."""
     conversions = [(operand.spec.dtype, types.common) for operand in call.operands] + [(types.scalar, types.result)]
     if any(source.kind == "complex" and target.kind not in ("complex", "bool") for source, target in conversions):
         warnings.warn(f"{call.request} discards an imaginary part.", np.exceptions.ComplexWarning, stacklevel=2)

@@ -9,7 +9,7 @@ from ..problem import alignment_of
 from .call import describe_call, name_arrays, split_workspace
 from .request import REPORTED, Request
 from .runner import Compile, Runner
-from .scalars import UNSCALED, read_scalars
+from .scalars import UNSCALED, Scaling, read_scalars
 
 CAPACITY = 4096
 _insertion = Lock()
@@ -34,86 +34,68 @@ class Dispatcher:
         stream: Any = None,
     ) -> Array:
         try:
-            return self._run(request, operands, out, c, alpha, beta, workspace, stream)
+            if type(alpha) is int and alpha == 1 and beta is None and c is None:
+                beta, scaling = 0, UNSCALED
+            else:
+                alpha, beta, scaling = read_scalars(alpha, beta, c is not None)
+            limit, buffer = (None, None) if workspace is None else split_workspace(workspace)
+            arrays = operands
+            if c is not None:
+                arrays += (c,)
+            if out is not None:
+                arrays += (out,)
+            if buffer is not None:
+                arrays += (buffer,)
+            options = request, scaling, limit, c is None, out is None, buffer is None
+
+            try:
+                addresses, key = _identify(options, arrays)
+                runner, replaced_out = self._runners[key], None
+            except Exception:  # a new kind of call, an array to convert or a mistake: the cold path tells which
+                named = {name: _adopt(name, array) for name, array in name_arrays(operands, c, out, buffer).items()}
+                runner, addresses = self._prepare(request, named, limit, scaling, options)
+                arrays, replaced_out = tuple(named.values()), None if named.get("out") is out else named["out"]
+
+            if stream is None:
+                result = runner(arrays, addresses, alpha, beta)
+            else:
+                with runner.library.on_stream(stream, runner.device):
+                    result = runner(arrays, addresses, alpha, beta)
+            if replaced_out is None:
+                return result
+            out[...] = replaced_out
+            return out
         except REPORTED as error:
             raise request.explain(error, operands).with_traceback(error.__traceback__) from None
 
-    def _run(
-        self,
-        request: Request,
-        operands: tuple[Array, ...],
-        out: Array,
-        c: Array,
-        alpha: Any,
-        beta: Any,
-        workspace: Any,
-        stream: Any,
-    ) -> Array:
-        if type(alpha) is int and alpha == 1 and beta is None and c is None:
-            beta, scaling = 0, UNSCALED
-        else:
-            alpha, beta, scaling = read_scalars(alpha, beta, c is not None)
-        limit, buffer = (None, None) if workspace is None else split_workspace(workspace)
-        arrays = operands
-        if c is not None:
-            arrays += (c,)
-        if out is not None:
-            arrays += (out,)
-        if buffer is not None:
-            arrays += (buffer,)
-
-        key: Hashable
+    def _prepare(
+        self, request: Request, named: dict[str, Array], limit: int | None, scaling: Scaling, options: Hashable
+    ) -> tuple[Runner, list[int]]:
+        call = describe_call(request, named, limit, scaling)
+        arrays = tuple(named.values())
+        addresses, key = _identify(options, arrays)
         try:
-            library = BY_TYPE[type(operands[0])]
-            addresses = list(map(library.address, arrays))
-            key = (
-                request,
-                scaling,
-                limit,
-                c is None,
-                out is None,
-                buffer is None,
-                all(addresses),  # a tensor whose storage was freed looks like any other, but for its address
-                *map(library.signature, arrays),
-                *map(alignment_of, addresses),
-            )
-            runner = self._runners.get(key)
-        except Exception:  # an argument is of an unusual type, or of a wrong one: the cold path tells which
-            key = runner = None
-
+            runner = self._runners.get(key)  # there may be one for the arrays as they are now, converted
+        except TypeError:  # an option cannot be hashed
+            return Runner(call, library_of(arrays[0]), self._compile), addresses
         if runner is None:
-            named = name_arrays(operands, c, out, buffer)
-            is_new_type = type(operands[0]) not in BY_TYPE
-            adopted = {name: _adopt(name, array) for name, array in named.items()}
-            if is_new_type or any(adopted[name] is not array for name, array in named.items()):
-                plain_c, plain_out, plain_workspace = (
-                    adopted.pop("c", None),
-                    adopted.pop("out", None),
-                    adopted.pop("workspace", limit),
-                )
-                result = self._run(
-                    request, (*adopted.values(),), plain_out, plain_c, alpha, beta, plain_workspace, stream
-                )
-                if plain_out is out:
-                    return result
-                out[...] = result
-                return out
-            library = library_of(operands[0])
-            runner = Runner(describe_call(request, named, limit, scaling), library, self._compile)
-            addresses = list(map(library.address, arrays))
-            if key is not None:
-                self._remember(key, runner)
-
-        if stream is None:
-            return runner(arrays, addresses, alpha, beta)
-        with runner.library.on_stream(stream, runner.device):
-            return runner(arrays, addresses, alpha, beta)
+            runner = Runner(call, library_of(arrays[0]), self._compile)
+            self._remember(key, runner)
+        return runner, addresses
 
     def _remember(self, key: Hashable, runner: Runner) -> None:
         with _insertion:
             if len(self._runners) >= CAPACITY:
                 del self._runners[next(iter(self._runners))]
             self._runners[key] = runner
+
+
+def _identify(options: Hashable, arrays: tuple[Array, ...]) -> tuple[list[int], Hashable]:
+    """The arrays' addresses, and the call's key."""
+    library = BY_TYPE[type(arrays[0])]
+    addresses = [*map(library.address, arrays)]
+    has_memory = all(addresses)  # nothing else sets apart a tensor whose storage was freed
+    return addresses, (options, has_memory, *map(library.signature, arrays), *map(alignment_of, addresses))
 
 
 def _adopt(name: str, array: Array) -> Array:

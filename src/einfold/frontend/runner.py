@@ -3,17 +3,39 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple, Self
 
 from ..arrays import Array, Library, Spec
-from ..dtypes import uint8
+from ..dtypes import DType, uint8
 from .call import Call
 from .compiler import check_buffer
-from .engines import load_on
+from .engines import Launcher, load_on
 from .overlap import Aliasing
-from .program import Program
+from .program import Launch, Program
 from .scalars import Number, as_type
 
 Compile = Callable[[Call], Program]
+
+
+class _Loaded(NamedTuple):
+    """A launch with its kernels loaded, and with all that does not change from call to call worked out."""
+
+    launcher: Launcher
+    slots: tuple[int, int, int, int]
+    scratch_offset: int | None
+    alpha: Number
+    beta: Number
+    scaled_in: DType | None  # set if alpha and beta are still to be multiplied by the caller's
+
+    @classmethod
+    def of(cls, launch: Launch, call: Call) -> Self:
+        step, schedule, offset = launch
+        launcher, scratch_offset = load_on(call.device, schedule), offset if schedule.workspace_size else None
+        scalar = step.problem.scalar
+        alpha, beta = (as_type(sign, scalar) for sign in step.signs)
+        return cls(
+            launcher, step.slots, scratch_offset, alpha, beta, scalar if step.main and any(call.scaling) else None
+        )
 
 
 class Runner:
@@ -31,16 +53,7 @@ class Runner:
         self._new_workspace = library.allocator(Spec(program.workspace_size, uint8, device=call.device))
         self._current_stream = library.stream_reader(call.device)
         # Every kernel is loaded before the first is launched, so that a failure leaves `out` as it was.
-        self._launches = [
-            (
-                load_on(call.device, schedule),
-                *step.slots,
-                offset if schedule.workspace_size else None,
-                *(as_type(sign, step.problem.scalar) for sign in step.signs),
-                step if step.main and any(call.scaling) else None,
-            )
-            for step, schedule, offset in program.launches
-        ]
+        self._launches = [_Loaded.of(launch, call) for launch in program.launches]
 
     @cached_property
     def _through_temporary(self) -> "Runner":
@@ -70,12 +83,11 @@ class Runner:
             table += [base + offset for offset in program.offsets]
 
         stream = self._current_stream()
-        for launch, a, b, c, d, scratch, step_alpha, step_beta, scaled in self._launches:
-            if scaled:
-                step_alpha = as_type(scaled.signs[0] * alpha, scaled.problem.scalar)
-                step_beta = as_type(scaled.signs[1] * beta, scaled.problem.scalar)
-            scratch = 0 if scratch is None else base + scratch
-            launch(table[a], table[b], table[c], table[d], scratch, step_alpha, step_beta, stream)
+        for launcher, (a, b, c, d), offset, step_alpha, step_beta, scaled_in in self._launches:
+            if scaled_in:
+                step_alpha, step_beta = as_type(step_alpha * alpha, scaled_in), as_type(step_beta * beta, scaled_in)
+            scratch = 0 if offset is None else base + offset
+            launcher(table[a], table[b], table[c], table[d], scratch, step_alpha, step_beta, stream)
 
         if call.out:
             library.mark_written(result)

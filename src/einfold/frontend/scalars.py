@@ -38,9 +38,9 @@ def _read(name: str, value: Any) -> tuple[Number, DType]:
         return value, complex64
     value = value.real
     if value in (0, 1):
-        return value, bool_
+        return int(value), bool_
     if value % 1 == 0 and -(2**63) <= value < 2**63:
-        return value, int32 if -(2**31) <= value < 2**31 else int64
+        return int(value), int32 if -(2**31) <= value < 2**31 else int64
     try:
         return float(value), float32
     except OverflowError:

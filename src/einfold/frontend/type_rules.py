@@ -14,6 +14,7 @@ from ..dtypes import (
     float64,
     int32,
     int64,
+    uint16,
     uint32,
     uint64,
 )
@@ -59,6 +60,8 @@ def promote(dtypes: Iterable[DType], torch_rules: bool = False) -> DType:
 
 
 def accumulator_for(dtype: DType) -> DType:
+    if dtype == uint16:
+        return uint32  # a single product can pass 2**31
     candidates = (wide for wide in ACCUMULATORS if _is_inexact(wide) == _is_inexact(dtype))
     return next(wide for wide in candidates if holds(wide, dtype))
 
@@ -110,10 +113,9 @@ def _contract_types(call: Call) -> Types:
     else:
         result = _scaled_type(promote([common, call.c.spec.dtype], call.torch_rules) if call.c else common, call)
 
-    scalar = _scalar_type(accumulator, result, call)
-    if scalar.kind == "complex" and result.kind != "complex":
+    if _scalar_type(common, result, call).kind == "complex" and result.kind != "complex":
         raise TypeError(f"The result is complex, and {result} would drop its imaginary part.")
-    return Types(accumulator, accumulator, scalar, result, result)
+    return Types(accumulator, accumulator, _scalar_type(accumulator, result, call), result, result)
 
 
 def _chosen_accumulator(accumulator: DType, operands: Collection[DType]) -> DType:

@@ -1,0 +1,75 @@
+"""Moves NumPy arrays to each array library and device, strides and all, so that one test serves them all."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from numpy.lib.array_utils import byte_bounds
+from numpy.testing import assert_array_equal
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: str | None  # None is NumPy
+
+    def __call__(self, array):
+        """A copy with the same strides, but for negative ones, which torch does not have."""
+        if self.device is None:
+            return array
+        dtype = getattr(torch, array.dtype.name)
+        if not array.size:
+            return torch.empty(array.shape, dtype=dtype, device=self.device)
+        strides = [abs(stride) for stride in array.strides]
+        low, high = byte_bounds(array)
+        memory = np.zeros(high - low, np.uint8)
+        np.ndarray(array.shape, array.dtype, memory, strides=strides)[...] = array
+        flat = torch.from_numpy(memory).to(self.device, copy=True).view(dtype)
+        return flat.as_strided(array.shape, [stride // array.itemsize for stride in strides])
+
+    def dtype(self, name):
+        return numpy_type(name) if self.device is None else getattr(torch, name)
+
+    def check(self, result, expected):
+        """Demand the same library, device, dtype, shape and values."""
+        if self.device is None:
+            assert isinstance(result, np.ndarray | np.generic)
+        else:
+            assert result.device.type == self.device
+        result, expected = to_numpy(result), np.asarray(expected)
+        assert result.dtype == expected.dtype
+        if result.dtype.type.__module__ == "ml_dtypes":
+            result, expected = result.astype(np.float32), expected.astype(np.float32)
+        assert_array_equal(result, expected, strict=True)
+
+
+NUMPY, TORCH, CUDA = Backend(None), Backend("cpu"), Backend("cuda")
+_HOST = [pytest.param(NUMPY, id="numpy"), pytest.param(TORCH, id="torch")]
+_GPU = pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)
+on_hosts = pytest.mark.parametrize("on", _HOST)
+on_torch = pytest.mark.parametrize("on", [_HOST[1], _GPU])
+everywhere = pytest.mark.parametrize("on", [*_HOST, _GPU])
+
+
+def numpy_type(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def to_numpy(array):
+    if not isinstance(array, torch.Tensor):
+        return np.asarray(array)
+    dense = torch.empty(array.shape, dtype=array.dtype).copy_(array.resolve_conj().resolve_neg())
+    dtype = numpy_type(str(array.dtype).removeprefix("torch."))
+    if not dense.numel():
+        return np.empty(array.shape, dtype)
+    return dense.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(array.shape)
+
+
+def ints(*shape, dtype="float32", seed=0):
+    """Values from -2 to 2, or from 0 to 2 where the type has no sign."""
+    random, dtype = np.random.default_rng([seed, *shape]), numpy_type(dtype)
+    values = random.integers(0 if dtype.kind in "ub" else -2, 3, shape)
+    if dtype.kind == "c":
+        values = values + 1j * random.integers(-2, 3, shape)
+    return np.asarray(values).astype(dtype)

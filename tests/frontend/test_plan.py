@@ -1,0 +1,159 @@
+"""Plans, Specs, the memory bounds and the warm-call cache."""
+
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from backends import NUMPY, everywhere, ints, on_hosts
+
+import einfold
+from einfold import Config, Spec, debug
+from einfold.frontend import dispatch
+
+A, B, C = ints(8, 16), ints(16, 24), ints(8, 24)
+
+
+def on_h100(*shape, dtype="bfloat16"):
+    return Spec(shape, dtype, device="h100")
+
+
+def test_a_gpu_plan_prints_with_no_gpu():
+    text = str(einfold.plan("abcd,cbef->adfe", on_h100(64, 32, 16, 128), on_h100(16, 32, 8, 256)))
+    for expected in (
+        "M=8192 (a=64 d=128)",
+        "K=512 (b=32 c=16)",
+        "summed in float32",
+        "wgmma",
+        "tile",
+        "floor 21.47 us",
+    ):
+        assert expected in text
+
+
+def test_a_gpu_plan_keeps_to_a_workspace_limit():
+    specs = on_h100(64, 1 << 20), on_h100(1 << 20, 64)
+    wanted = einfold.plan("ik,kj", *specs).workspace_size
+    assert wanted > 0
+    assert einfold.plan("ik,kj", *specs, workspace=0).workspace_size == 0
+    assert einfold.plan("ik,kj", *specs, max_bytes=wanted // 2).workspace_size <= wanted // 2
+
+
+def test_an_impossible_config_shows_the_call():
+    with pytest.raises(ValueError, match=r'contract\("ik,kj"\) got shapes \(512, 512\) and \(512, 512\)'):
+        einfold.plan("ik,kj", on_h100(512, 512), on_h100(512, 512), config=Config(tile=(128, 128, 64), stages=100))
+
+
+def test_keywords_choose_between_einsum_and_contract():
+    spec = Spec((4, 4), "int8")
+    assert "-> int8[4, 4]" in str(einfold.plan("ik,kj", spec, spec))
+    assert "-> int32[4, 4]" in str(einfold.plan("ik,kj", spec, spec, alpha=1))
+    with pytest.raises(TypeError, match="do not go with"):
+        einfold.plan("ik,kj", spec, spec, alpha=1, dtype="int8")
+
+
+@everywhere
+def test_a_plan_runs_on_data_at_any_address(on):
+    plan = einfold.plan("ik,kj", on(A), on(B))
+    for shift in (0, 1, 2):
+        shifted = on(np.concatenate([np.zeros(shift, A.dtype), A.ravel() + shift]))[shift:].reshape(A.shape)
+        workspace = on(np.zeros(plan.workspace_size, np.uint8))
+        on.check(plan(shifted, on(B), workspace=workspace), (A + shift) @ B)
+
+
+@everywhere
+def test_a_plan_from_specs_takes_new_scalars(on):
+    a, b, c = (Spec(x.shape, on.dtype("float32"), device=on.device or "cpu") for x in (A, B, C))
+    plan = einfold.plan("ik,kj", a, b, c=c, alpha=2)
+    a, b, c = on(A), on(B), on(C.copy())
+    on.check(plan(a, b, c=c), 2 * A @ B + C)
+    on.check(plan(a, b, beta=0), 2 * A @ B)
+    on.check(plan(a, b, c=c, out=c, alpha=1, beta=0.5), A @ B + 0.5 * C)
+    with pytest.raises(TypeError, match="complex64, not the planned float32"):
+        plan(a, b, c=c, alpha=1j)
+
+
+@on_hosts
+def test_a_plan_made_with_out_keeps_its_dtype_without_one(on):
+    plan = einfold.plan("ik,kj", on(A), on(B), out=Spec((8, 24), "float64", strides=(1, 8)))
+    on.check(plan(on(A), on(B)), (A @ B).astype(np.float64))
+    on.check(plan(on(A), on(B), out=on(np.zeros((24, 8)).T)), (A @ B).astype(np.float64))
+
+
+@on_hosts
+def test_a_plan_refuses_other_arrays(on):
+    plan = einfold.plan("ik,kj", on(A), on(B))
+    plan(on(A), on(B))
+    for other in (A[:4], np.asfortranarray(A), A.astype(np.float64)):
+        with pytest.raises(ValueError, match=r"plan's operand 0 is Spec\(\(8, 16\), 'float32', strides=\(16, 1\)"):
+            plan(on(other), on(B))
+    with pytest.raises(ValueError, match="plan's out is"):
+        plan(on(A), on(B), out=on(np.asfortranarray(C)))
+    with pytest.raises(ValueError, match="for 2 operands, not 1"):
+        plan(on(A))
+    with pytest.raises(ValueError, match="without c"):
+        plan(on(A), on(B), c=on(C))
+
+
+def test_a_gpu_plan_refuses_host_arrays():
+    with pytest.raises(ValueError, match="plan is for h100, but the operands are on cpu"):
+        einfold.plan("ij->i", on_h100(8, 16, dtype="float32"))(A)
+
+
+@everywhere
+def test_threads_share_a_plan(on):
+    plan = einfold.plan("ik,kj,lj", on(A), on(B), on(C))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda shift: plan(on(A + shift), on(B), on(C)), range(16)))
+    for shift, result in enumerate(results):
+        on.check(result, (A + shift) @ B @ C.T)
+
+
+def test_spent_intermediates_make_room_for_later_ones():
+    spec = Spec((64, 64), "float64")
+    assert einfold.plan("ab,bc,cd,de,ef,fg", *[spec] * 6, optimize=False).workspace_size == 2 * spec.nbytes
+
+
+def test_max_bytes_bounds_what_is_allocated():
+    a, bound = np.ones((300, 300), np.float16), 600_000
+    einfold.einsum("ij,jk,kl->", a, a, a, optimize=False, max_bytes=bound)
+    tracemalloc.start()
+    try:
+        einfold.einsum("ij,jk,kl->", a, a, a, optimize=False, max_bytes=bound)
+        assert tracemalloc.get_traced_memory()[1] <= bound
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(MemoryError, match="need 180000 bytes, but max_bytes is 179999"):
+        einfold.einsum("ij,jk,kl->il", a, a, a, max_bytes=179_999)
+
+
+def test_only_a_new_kind_of_call_is_planned(monkeypatch, capsys):
+    monkeypatch.setattr(debug, "level", debug.PLANS)
+    for alpha in (0.5, 1.5):
+        einfold.contract("ξk,kj", A.copy(), B.copy(), alpha=alpha)
+    assert capsys.readouterr().err.count('einfold: contract("ξk,kj")') == 1
+
+
+def test_the_cache_is_bounded(monkeypatch, capsys):
+    monkeypatch.setattr(dispatch, "CAPACITY", 2)
+    plan = einfold.plan("ik,kj", A, B)
+    monkeypatch.setattr(debug, "level", debug.PLANS)
+    for limit in (1, 2, 2, 3, 1):
+        NUMPY.check(plan(A, B, workspace=limit), A @ B)
+    assert capsys.readouterr().err.count("einfold:") == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"shape": (2, -1)}, ValueError, "negative extent"),
+        ({"shape": (2.5,)}, TypeError, "must be integers"),
+        ({"shape": (1,) * 65}, ValueError, "64 modes"),
+        ({"strides": (1,)}, ValueError, "one stride for each"),
+        ({"dtype": object}, TypeError, "object is not supported"),
+        ({"device": "tpu"}, ValueError, "h100, not tpu"),
+    ],
+)
+def test_bad_specs(arguments, error, message):
+    with pytest.raises(error, match=message):
+        Spec(**{"shape": (2, 3), "dtype": "float32"} | arguments)
