@@ -103,6 +103,11 @@ class Problem:
         element: Element | None = getattr(self, role)
         return element
 
+    def dtype(self, role: Role) -> DType:
+        """The element type of a tensor that the problem has."""
+        dtype: DType = getattr(self, role).dtype
+        return dtype
+
     def bytes_of(self, role: Role) -> int:
         element = self.element(role)
         if element is None:

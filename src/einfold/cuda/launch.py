@@ -35,13 +35,13 @@ class Place(NamedTuple):
 class TensorMap:
     """A five-dimensional TMA map of 16-bit elements, and where it goes in the parameters."""
 
-    params_offset: int
     place: Place
     extents: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of dimensions 1 to 4
     box: tuple[int, ...]
     swizzle: int  # the width in bytes; 16 is no swizzle
     promotion: int  # bytes that L2 fetches at once
+    params_offset: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,107 @@
+"""The options that are open to the search, given the caller's Config and workspace limit."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from ...config import Config
+from ...problem import Modes, Problem, Role
+from ..gpu import Gpu
+from . import params
+from .families import Family
+from .shared_memory import FEWEST_STAGES, MAX_STAGES
+from .tiling import Tiling, by_stride, tilings
+from .traffic import Load
+
+CLUSTERS = ((1, 1), (1, 2), (2, 1))
+
+
+@dataclass(frozen=True)
+class Constraints:
+    config: Config
+    workspace_limit: float
+    by_label: dict[str, int]
+    tile: tuple[int | None, int | None, int | None]  # by label, these are the least sizes
+    cluster: tuple[int, ...] | None
+
+    @classmethod
+    def of(cls, problem: Problem, family: Family, config: Config, workspace_limit: float) -> "Constraints":
+        """Raises ValueError if no kernel of the family could follow the Config."""
+        by_label = dict(config.tile_by_label or ())
+        groups = problem.m, problem.n, problem.k
+        sizes = [[by_label[mode.label] for mode in modes if mode.label in by_label] for modes in groups]
+        m, n, k = config.tile or [prod(group) if group else None for group in sizes]
+        constraints = cls(config, workspace_limit, by_label, (m, n, k), config.cluster)
+
+        if batched := [mode.label for mode in problem.l if by_label.get(mode.label, 1) > 1]:
+            raise ValueError(f"Config tile spans the batch label {batched[0]!r}; a tile covers M, N and K only.")
+        if sum(map(len, sizes)) > params.MAX_AXES - 4:
+            raise ValueError(f"Config tile names {len(by_label)} labels; the limit is {params.MAX_AXES - 4}.")
+        if not constraints.shapes(family) and not constraints.on_side(True).shapes(family):
+            offers = [
+                f"{rows} x {'|'.join(str(columns) for each, columns in sorted(family.shapes) if each == rows)}"
+                for rows in sorted({rows for rows, _ in family.shapes})
+            ]
+            raise ValueError(
+                f"Config tile asks for M x N = {m or 'any'} x {n or 'any'}, but the {family.name} kernel's tiles are "
+                f"{', '.join(offers)}, either way round."
+            )
+        if not constraints.depths(family):
+            raise ValueError(f"Config tile asks for K = {k}, but the {family.name} kernel has {sorted(family.depths)}.")
+        allowed = CLUSTERS if family.has_tma else CLUSTERS[:1]
+        if config.cluster and config.cluster not in allowed:
+            raise ValueError(f"Config cluster is {config.cluster}, but the {family.name} kernel has {allowed}.")
+        if config.stages and not FEWEST_STAGES <= config.stages <= MAX_STAGES:
+            raise ValueError(f"Config stages is {config.stages}, but must be from {FEWEST_STAGES} to {MAX_STAGES}.")
+        return constraints
+
+    def on_side(self, swapped: bool) -> "Constraints":
+        if not swapped:
+            return self
+        m, n, k = self.tile
+        return replace(self, tile=(n, m, k), cluster=self.cluster and self.cluster[::-1])
+
+    def _admits(self, size: int, group: int) -> bool:
+        asked = self.tile[group]
+        return asked is None or size == asked or (bool(self.by_label) and size > asked)
+
+    def shapes(self, family: Family) -> list[tuple[int, int]]:
+        return [
+            (rows, columns) for rows, columns in family.shapes if self._admits(rows, 0) and self._admits(columns, 1)
+        ]
+
+    def depths(self, family: Family) -> list[int]:
+        return [depth for depth in family.depths if self._admits(depth, 2)]
+
+    def tilings(self, modes: Modes, positions: int, roles: tuple[Role, Role]) -> list[Tiling]:
+        if not any(mode.label in self.by_label for mode in modes):
+            return tilings(modes, positions, roles)
+        return [
+            Tiling.of(
+                positions,
+                *(((mode,), self.by_label[mode.label]) for mode in order if self.by_label.get(mode.label, 1) > 1),
+                ((mode for mode in order if self.by_label.get(mode.label, 1) == 1), 1),
+            )
+            for order in (by_stride(modes, role) for role in roles)
+        ]
+
+    def clusters(self, a: Load, b: Load, m_tiles: int, n_tiles: int) -> list[tuple[int, int]]:
+        """Least promising first. Blocks side by side along N share A, and only TMA can deliver to both."""
+        if self.cluster:
+            return [(self.cluster[0], self.cluster[1])]
+        gains = {(1, 1): 0.0}
+        if a.boxes and n_tiles > 1:
+            gains[1, 2] = a.fabric_cycles * (1 - 8 * (n_tiles % 2) / n_tiles)
+        if b.boxes and m_tiles > 1:
+            gains[2, 1] = b.fabric_cycles * (1 - 8 * (m_tiles % 2) / m_tiles)
+        return sorted(gains, key=gains.__getitem__)
+
+    def slices(self, blocks: int, k_tiles: int, gpu: Gpu, quickly: bool) -> list[int]:
+        """The numbers of slices that come closest to filling one, two or a few waves."""
+        if self.config.split_k:
+            return [min(self.config.split_k, k_tiles)]
+        if self.workspace_limit == 0:
+            return [1]
+        counts = {waves * gpu.multiprocessors // blocks for waves in ((1,) if quickly else range(1, 9))}
+        if not quickly:
+            counts |= {2, 3, 4} | {max(gpu.multiprocessors // blocks, 1) >> halvings for halvings in range(1, 5)}
+        return sorted({1} | {min(count, k_tiles // 2) for count in counts} - {0})

@@ -1,0 +1,155 @@
+"""The kernels' parameter structs, field for field. Each compile asserts that the sizes agree."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
+from functools import cache
+from typing import Any
+
+from ...dtypes import DType
+from ...problem import ROLES, Mode, Problem
+from .tiling import Tiling
+
+MAX_INDEX = 2**31 - 1  # the most that a Divisor can divide
+MAX_AXES, MAX_MODES, MAX_GENERAL_MODES = 12, 48, 64
+MAX_DIGITS, MAX_BOXES, MAX_ROW_DIGITS = 10, 16, 4
+MAP_ALIGNMENT = 64
+
+
+def struct(name: str, **fields: Any) -> Any:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+def u32s(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), c_uint32)
+
+
+Divisor = struct("Divisor", **u32s("value multiplier shift"))
+Operands = struct("Operands", address=c_uint64 * 4, alpha=c_uint64 * 2, beta=c_uint64 * 2)
+PackedMode = struct("Mode", extent=Divisor, stride=c_int64 * 4)
+PackedAxis = struct("Axis", tile=Divisor, tiles=Divisor, **u32s("extent first_mode end_mode"))
+Group = struct("Group", **u32s("first_axis end_axis"))
+TileSpace = struct("IndexSpace", axes=PackedAxis * MAX_AXES, modes=PackedMode * MAX_MODES)
+Tensors = struct("Tensors", operands=Operands, conjugate=c_uint32 * 4, groups=Group * 4, space=TileSpace)
+Scheduler = struct(
+    "Scheduler",
+    **u32s("units cluster_m cluster_n"),
+    **dict.fromkeys(["units_per_slice", "slices", "units_per_band", "band_height", "last_band_height"], Divisor),
+    **u32s("last_band columns k_tiles_per_slice longer_slices"),
+)
+RingPlace = struct("RingPlace", **u32s("buffers buffer_bytes data_at barriers_at"))
+Digit = struct("Digit", count=Divisor, dimension=c_uint32, step=c_int32)
+Box = struct("Box", at=c_uint16 * 5, shared_at=c_uint16)
+TmaParams = struct(
+    "TmaParams",
+    map=c_uint64 * 16,
+    **u32s("boxes tile_bytes multicast row_digits_end k_digits_end l_digits_end"),
+    digits=Digit * MAX_DIGITS,
+    box=Box * MAX_BOXES,
+    padding=c_uint8 * 32,
+)
+GatherParams = struct("GatherParams", **u32s("word_bytes tables_at"))
+Matrix = struct("Matrix", descriptor=c_uint64, next_64_rows=c_uint32, step=c_uint32 * 8)
+WgmmaParams = struct("WgmmaParams", a=Matrix, b=Matrix)
+MmaParams = struct("MmaParams", b_at=c_uint32)
+RowDigit = struct("RowDigit", count=Divisor, weight=c_uint32)
+EpilogueParams = struct(
+    "EpilogueParams",
+    chunks=RingPlace,
+    **u32s("tables_at word_elements"),
+    run_words=Divisor,
+    lines_at_once=c_uint32,
+    slice_stride=c_int64,
+    row_digits=RowDigit * MAX_ROW_DIGITS,
+)
+WideMode = struct("WideMode", extent=c_uint64, narrow=Divisor, stride=c_int64 * 4)
+GeneralParams = struct(
+    "GeneralParams",
+    operands=Operands,
+    conjugate=c_uint32 * 4,
+    **dict.fromkeys(["results", "terms", "terms_per_slice"], c_uint64),
+    slice_stride=c_int64,
+    slices=Divisor,
+    **u32s("kept_modes all_modes log_team team_is_adjacent"),
+    modes=WideMode * MAX_GENERAL_MODES,
+)
+PackParams = struct(
+    "PackParams",
+    operands=Operands,
+    groups=Group * 2,
+    x_tiles=Divisor,
+    **u32s("reads_words writes_words writes_along_y"),
+    space=struct("IndexSpace", axes=PackedAxis * 2, modes=PackedMode * MAX_MODES),
+)
+
+
+def lay_out(members: Sequence[Any]) -> tuple[bytes, list[int]]:
+    """The bytes of a struct with these members, and their offsets. ctypes cannot align a tensor map itself."""
+    alignments = [MAP_ALIGNMENT if isinstance(each, TmaParams) else ctypes.alignment(each) for each in members]
+    data, offsets = bytearray(), []
+    for member, alignment in zip(members, alignments, strict=True):
+        data += bytes(-len(data) % alignment)
+        offsets.append(len(data))
+        data += bytes(member)
+    return bytes(data + bytes(-len(data) % max(alignments))), offsets
+
+
+def divisor(value: int) -> Any:
+    shift = (value - 1).bit_length()
+    return Divisor(value, ((1 << shift) - value << 32) // value + 1, shift)
+
+
+def byte_strides(mode: Mode, problem: Problem) -> tuple[int, ...]:
+    return tuple(mode.stride(role) * each.dtype.size if (each := problem.element(role)) else 0 for role in ROLES)
+
+
+def conjugates(problem: Problem) -> tuple[bool, ...]:
+    return tuple(bool((element := problem.element(role)) and element.conjugate) for role in ROLES)
+
+
+def fill_space(params: Any, tilings: Sequence[Tiling], problem: Problem) -> None:
+    """Write the tilings into `params.groups` and `params.space`."""
+    axes = modes = 0
+    for group, tiling in enumerate(tilings):
+        params.groups[group] = Group(axes, axes + len(tiling.axes))
+        for axis in tiling.axes:
+            params.space.axes[axes] = PackedAxis(
+                divisor(axis.tile), divisor(axis.tiles), axis.extent, modes, modes + len(axis.modes)
+            )
+            axes += 1
+            for mode in axis.modes:
+                params.space.modes[modes] = PackedMode(divisor(mode.extent), byte_strides(mode, problem))
+                modes += 1
+
+
+@cache
+def type_name(dtype: DType | None) -> str:
+    """A type's name in `base.cuh`."""
+    if dtype is None:
+        return "Absent"
+    if dtype.kind in ("int", "uint"):
+        return f"{dtype.kind[0]}{8 * dtype.size}"
+    return {
+        "bool": "bool",
+        "float8_e4m3fn": "e4m3",
+        "float8_e5m2": "e5m2",
+        "float16": "f16",
+        "bfloat16": "bf16",
+        "float32": "float",
+        "float64": "double",
+        "complex64": "Complex<float>",
+        "complex128": "Complex<double>",
+    }[dtype.name]
+
+
+def template(name: str, *arguments: str | int | bool | DType | None) -> str:
+    def spell(argument: str | int | bool | DType | None) -> str:
+        if argument is None or isinstance(argument, DType):
+            return type_name(argument)
+        return str(argument).lower() if isinstance(argument, bool) else str(argument)
+
+    return f"{name}<{', '.join(map(spell, arguments))}>"
+
+
+def output_type(problem: Problem) -> str:
+    return template("Output", problem.scalar, problem.c and problem.c.dtype, problem.d.dtype)

@@ -1,0 +1,83 @@
+"""How a block's shared memory is divided between the epilogue and the pipeline's stages."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from .tiling import WORD_BYTES, ceil_div, round_up
+
+MAX_STAGES, MAX_CHUNKS, FEWEST_STAGES, ENOUGH_STAGES = 16, 8, 2, 3
+BARRIER_PAIR_BYTES, OFFSET_BYTES, K_TABLE_ENTRIES = 16, 8, 128
+_CHUNK_BYTES, _WHOLE_TILE_BYTES = 32 * 1024, 48 * 1024
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """In order: the stages, the epilogue's chunks, their barriers, and the tables of offsets."""
+
+    stages: int
+    stage_bytes: int
+    chunks: int
+    chunk_bytes: int
+    chunk_columns: int
+    table_bytes: int
+
+    @property
+    def chunks_at(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def stage_barriers_at(self) -> int:
+        return self.chunks_at + self.chunks * self.chunk_bytes
+
+    @property
+    def chunk_barriers_at(self) -> int:
+        return self.stage_barriers_at + self.stages * BARRIER_PAIR_BYTES
+
+    @property
+    def tables_at(self) -> int:
+        return self.chunk_barriers_at + self.chunks * BARRIER_PAIR_BYTES
+
+    @property
+    def total(self) -> int:
+        return self.tables_at + self.table_bytes
+
+
+def gather_table_bytes(rows: int) -> int:
+    return (K_TABLE_ENTRIES + rows) * OFFSET_BYTES
+
+
+def epilogue_table_bytes(rows: int, columns: int, reads_c: bool) -> int:
+    return (rows + columns) * OFFSET_BYTES * (2 if reads_c else 1)
+
+
+@lru_cache(maxsize=4096)
+def divide(
+    capacity: int,
+    stage_bytes: int,
+    table_bytes: int,
+    rows: int,
+    columns: int,
+    column_step: int,
+    staged_size: int,
+    lines_are_rows: bool,
+    stages: int | None,
+) -> SharedMemory | None:
+    """The epilogue gets room for a tile, or two small ones, if enough stages still fit. The stages get the rest."""
+    column_bytes = rows * staged_size
+    room = capacity - table_bytes - (MAX_STAGES + MAX_CHUNKS) * BARRIER_PAIR_BYTES
+    widths = [
+        width
+        for width in range(columns, 0, -column_step)
+        if columns % width == 0
+        and (width == column_step or width * column_bytes <= (_WHOLE_TILE_BYTES if width == columns else _CHUNK_BYTES))
+    ]
+    for least_stages in (stages,) if stages else (ENOUGH_STAGES, FEWEST_STAGES):
+        for width in widths:
+            line, lines = (width, rows) if lines_are_rows else (rows, width)
+            chunk_bytes = lines * (round_up(line * staged_size, WORD_BYTES) + WORD_BYTES)
+            wanted = max(columns // width, min(2, ceil_div(_CHUNK_BYTES, chunk_bytes)))
+            chunks = min(wanted, MAX_CHUNKS, (room - least_stages * stage_bytes) // chunk_bytes)
+            if chunks >= min(wanted, 2) or (chunks >= 1 and width == widths[-1]):
+                fitting = min(MAX_STAGES, (room - chunks * chunk_bytes) // stage_bytes)
+                return SharedMemory(stages or fitting, stage_bytes, chunks, chunk_bytes, width, table_bytes)
+    return None

@@ -1,0 +1,50 @@
+"""Parallel split-K as two problems: slices write partial sums to the workspace, and a sum over slices finishes."""
+
+from dataclasses import dataclass, replace
+
+from ...dtypes import DType
+from ...problem import Element, Mode, Modes, Problem, size
+from .tiling import WORD_BYTES, by_stride, round_up
+
+
+@dataclass(frozen=True)
+class Split:
+    """The partial sums are dense and in D's order, so both passes are coalesced."""
+
+    problem: Problem
+    slices: int
+    sum: DType
+
+    @property
+    def slice_bytes(self) -> int:
+        return round_up(size(self.problem.kept) * self.sum.size, WORD_BYTES)
+
+    @property
+    def bytes(self) -> int:
+        return self.slices * self.slice_bytes
+
+    def partial_modes(self) -> dict[Mode, Mode]:
+        """Each of the problem's modes as the first pass sees it."""
+        modes, stride = {mode: mode for mode in self.problem.k}, 1
+        for mode in by_stride(self.problem.kept, "d"):
+            modes[mode] = mode._replace(c=0, d=stride)
+            stride *= mode.extent
+        return modes
+
+    def first_pass(self) -> Problem:
+        problem, partial = self.problem, self.partial_modes()
+
+        def group(modes: Modes) -> Modes:
+            return tuple(partial[mode] for mode in modes)
+
+        m, n, l = group(problem.m), group(problem.n), group(problem.l)
+        return replace(problem, m=m, n=n, l=l, c=None, d=Element(self.sum), scalar=self.sum)
+
+    def second_pass(self) -> Problem:
+        partial = self.partial_modes()
+        kept = tuple(mode._replace(a=partial[mode].d, b=0) for mode in self.problem.kept)
+        slices = Mode("", self.slices, a=self.slice_bytes // self.sum.size)
+        summed = replace(
+            self.problem, m=kept, n=(), k=(slices,), l=(), a=Element(self.sum), b=None, accumulator=self.sum
+        )
+        return summed.fused()

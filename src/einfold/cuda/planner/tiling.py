@@ -1,0 +1,163 @@
+"""How a group of modes is cut into tiles, and what a tile looks like in memory."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+from typing import NamedTuple
+
+from ...problem import Mode, Modes, Problem, Role, size
+
+WORD_BYTES = 16
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+class Axis(NamedTuple):
+    """Modes counted through as one index, the first fastest, and cut into tiles. Only its last tile is ragged."""
+
+    modes: Modes
+    tile: int
+
+    @property
+    def extent(self) -> int:
+        return size(self.modes)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.extent, self.tile)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """A tile is a box over the axes, padded to `size` positions."""
+
+    axes: tuple[Axis, ...]
+    size: int
+
+    @classmethod
+    def of(cls, size: int, *axes: tuple[Iterable[Mode], int]) -> "Tiling":
+        return cls(tuple(axis for modes, tile in axes if (axis := Axis(tuple(modes), tile)).modes), size)
+
+    @cached_property
+    def tiles(self) -> int:
+        return prod(axis.tiles for axis in self.axes)
+
+    @cached_property
+    def filled(self) -> int:
+        return prod(axis.tile for axis in self.axes)
+
+    @cached_property
+    def used(self) -> float:
+        """The positions of an average tile that exist."""
+        return prod(axis.extent for axis in self.axes) / self.tiles
+
+    def in_order_of(self, role: Role) -> "Tiling":
+        return Tiling(tuple(sorted(self.axes, key=lambda axis: _distance(axis.modes[0], role))), self.size)
+
+    def with_modes(self, replacements: Mapping[Mode, Mode]) -> "Tiling":
+        return Tiling.of(self.size, *((map(replacements.__getitem__, modes), tile) for modes, tile in self.axes))
+
+    def run(self, role: Role, window: int, stride: int = 1) -> float:
+        """How many of `window` neighbouring positions lie evenly `stride` apart in the tensor."""
+        covered: dict[int, tuple[float, int]] = {}
+        for axis in self.axes:
+            left: float = min(axis.tile, window)
+            window = max(window // axis.tile, 1)
+            for mode in axis.modes:
+                if left <= 1:
+                    break
+                covered[abs(mode.stride(role))] = min(left, mode.extent), mode.extent
+                left /= mode.extent
+        run = 1.0
+        while step := covered.pop(stride, None):
+            run, stride = run * step[0], stride * step[1]
+            if step[0] < step[1]:
+                break
+        return run
+
+    def word(self, role: Role, problem: Problem) -> int:
+        """The most neighbouring positions that are always one aligned word of the tensor."""
+        element = problem.element(role)
+        if not (element and self.axes and self.axes[0].modes[0].stride(role) == 1):
+            return 1
+        line = contiguous_prefix(self.axes[0].modes, role)
+        others = (mode.stride(role) for mode in problem.kept + problem.k if mode not in line)
+        return gcd(
+            max(min(element.alignment, WORD_BYTES) // element.dtype.size, 1), self.axes[0].tile, size(line), *others
+        )
+
+    def __str__(self) -> str:
+        def name(axis: Axis) -> str:
+            return "".join(mode.label for mode in reversed(axis.modes))
+
+        return "(" + ", ".join(f"{name(axis)}:{axis.tile}" for axis in self.axes if axis.tile > 1) + ")"
+
+
+def _distance(mode: Mode, role: Role) -> float:
+    return abs(mode.stride(role)) or float("inf")
+
+
+def by_stride(modes: Iterable[Mode], role: Role) -> Modes:
+    """Innermost first. Broadcast modes come last."""
+    return tuple(sorted(modes, key=lambda mode: _distance(mode, role)))
+
+
+def contiguous_prefix(modes: Modes, role: Role) -> Modes:
+    """The leading modes that the tensor would let fuse."""
+    count = 1
+    while count < len(modes) and modes[count - 1].precedes(modes[count], (role,)):
+        count += 1
+    return modes[:count]
+
+
+def without(modes: Modes, taken: Modes) -> Modes:
+    rest = list(modes)
+    for mode in taken:
+        rest.remove(mode)
+    return tuple(rest)
+
+
+def tilings(modes: Modes, positions: int, roles: tuple[Role, Role]) -> list[Tiling]:
+    """The ways worth weighing to fill a tile with modes that two tensors share."""
+    distinct = {tiling.axes: tiling for tiling in _tilings(modes, positions, roles)}
+    return list(distinct.values())
+
+
+def _tilings(modes: Modes, positions: int, roles: tuple[Role, Role]) -> Iterator[Tiling]:
+    orders = [by_stride(modes, role) for role in roles]
+    for order in orders:
+        yield Tiling.of(positions, (order, positions))
+    if len(modes) < 2:
+        return
+    for role, order in zip(roles, orders, strict=True):
+        # TMA needs each tiled axis to be contiguous, so the modes that are not stay outside the tile.
+        line = contiguous_prefix(order, role)
+        yield Tiling.of(positions, (line, positions), (without(order, line), 1))
+        for tile in _first_tiles(order[0].extent, positions):
+            first = _covering(order, tile)
+            for other_role, other_order in zip(roles, orders, strict=True):
+                if not (rest := without(other_order, first)):
+                    continue
+                yield Tiling.of(positions, (first, tile), (rest, positions // tile))
+                for second in rest[:1], contiguous_prefix(rest, other_role):
+                    yield Tiling.of(positions, (first, tile), (second, positions // tile), (without(rest, second), 1))
+
+
+def _first_tiles(extent: int, positions: int) -> list[int]:
+    sizes = {size for size in (2, 4, 8, 16, 32, 64, 128) if positions % size == 0} | {extent}
+    return sorted(size for size in sizes if size <= positions // 2)
+
+
+def _covering(order: Modes, tile: int) -> Modes:
+    """The fewest leading modes that fill at least two thirds of the tile."""
+    count = 1
+    while count < len(order) and 3 * size(order[:count]) < 2 * tile:
+        count += 1
+    return order[:count]

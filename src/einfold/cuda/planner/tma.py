@@ -1,0 +1,147 @@
+"""Whether TMA can load an operand's tiles, and with what map."""
+
+from dataclasses import dataclass
+from itertools import product
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+from ...problem import Role, size
+from ..launch import Place, TensorMap
+from . import params
+from .tiling import Tiling, ceil_div, contiguous_prefix
+
+ELEMENT_BYTES, WORD_ELEMENTS, WIDEST_SWIZZLE_ELEMENTS = 2, 8, 64
+# The last of a map's five dimensions has a stride of one word, and carries every mode that lies outside the tile.
+CARRY = 4
+
+
+class Span(NamedTuple):
+    """An axis, or a piece of one, that is evenly spaced in the operand."""
+
+    extent: int
+    stride: int
+    tile: int
+
+
+Spans = tuple[Span, ...]
+
+
+def spans_of(tiling: Tiling, role: Role) -> Spans | None:
+    """The tiling as one operand sees it, or None if some tile is not a box there."""
+    spans = []
+    for modes, tile in tiling.axes:
+        while modes:
+            piece = contiguous_prefix(modes, role)
+            modes = modes[len(piece) :]
+            extent = size(piece)
+            if not modes or extent % tile == 0:
+                spans.append(Span(extent, piece[0].stride(role), tile))
+                tile = 1
+            elif tile % extent == 0:
+                spans.append(Span(extent, piece[0].stride(role), extent))
+                tile //= extent
+            else:
+                return None
+    return tuple(spans)
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """An operand's tile as slabs: `lines` lines, each one swizzle wide, along K or along the rows."""
+
+    rows: Spans
+    k: Spans
+    batch: Spans
+    k_major: bool
+    lines: int
+
+    @classmethod
+    def find(cls, rows: Spans, k: Spans, batch: Spans, row_count: int, depth: int) -> "Boxes | None":
+        spans = rows + k + batch
+        k_major = bool(k) and k[0].stride == 1
+        line = k if k_major else rows
+        if not line or line[0].stride != 1 or line[0].tile % WORD_ELEMENTS or prod(span.tile for span in k) != depth:
+            return None
+        others = [span for span in spans if span is not line[0]]
+        boxes = cls(rows, k, batch, k_major, row_count if k_major else depth)
+        fits = (
+            all(span.stride % WORD_ELEMENTS == 0 and span.stride >= (span.tile > 1) for span in others)
+            and sum(span.tile > 1 for span in spans) <= CARRY
+            and sum((span.extent - 1) * span.stride for span in spans) // WORD_ELEMENTS < params.MAX_INDEX
+            and all(span.stride * ELEMENT_BYTES < 2**40 for span in others)
+            and len(spans) <= params.MAX_DIGITS
+            and boxes.count <= params.MAX_BOXES
+        )
+        return boxes if fits else None
+
+    @property
+    def along(self) -> Spans:
+        return tuple(span for span in (self.k if self.k_major else self.rows) if span.tile > 1)
+
+    @property
+    def across(self) -> Spans:
+        return tuple(span for span in (self.rows if self.k_major else self.k) if span.tile > 1)
+
+    @property
+    def slab_elements(self) -> int:
+        return gcd((self.k if self.k_major else self.rows)[0].tile, WIDEST_SWIZZLE_ELEMENTS)
+
+    @property
+    def width(self) -> int:
+        return self.slab_elements * ELEMENT_BYTES
+
+    @property
+    def count(self) -> int:
+        """One box can hold every slab if the slabs are full and the contiguous span is no wider than one."""
+        along = self.along
+        if along[0].tile == self.slab_elements and prod(span.tile for span in self.across) == self.lines:
+            return 1
+        return prod(span.tile for span in along) // self.slab_elements
+
+    def encode(self, multicast: bool, place: Place) -> tuple[Any, TensorMap]:
+        dimensions = self.along[:1] + self.across + self.along[1:]
+        box, corners = self._cut(dimensions, multicast)
+        packed = params.TmaParams(
+            boxes=len(corners), tile_bytes=prod(box) * len(corners) * ELEMENT_BYTES, multicast=multicast
+        )
+        for index, (corner, shared_at) in enumerate(corners):
+            packed.box[index] = params.Box(corner, shared_at // 16)
+
+        digits, ends, carried = [], [], 0
+        for spans in self.rows, self.k, self.batch:
+            for span in spans:
+                if span.tile > 1:
+                    dimension, step = next(i for i, each in enumerate(dimensions) if each is span), span.tile
+                else:
+                    dimension, step = CARRY, span.stride // WORD_ELEMENTS
+                    carried += (span.extent - 1) * step
+                if span.extent > span.tile:
+                    digits.append(params.Digit(params.divisor(ceil_div(span.extent, span.tile)), dimension, step))
+            ends.append(len(digits))
+        packed.digits[: len(digits)] = digits
+        packed.row_digits_end, packed.k_digits_end, packed.l_digits_end = ends
+
+        unused = (Span(1, WORD_ELEMENTS, 1),) * (CARRY - len(dimensions))
+        dimensions += (*unused, Span(carried + 1, WORD_ELEMENTS, 1))
+        return packed, TensorMap(
+            place,
+            extents=tuple(span.extent for span in dimensions),
+            strides=tuple(span.stride * ELEMENT_BYTES for span in dimensions[1:]),
+            box=(*box, *[1] * (len(dimensions) - len(box))),
+            swizzle=self.width,
+            promotion=128,
+        )
+
+    def _cut(self, dimensions: Spans, multicast: bool) -> tuple[list[int], list[tuple[tuple[int, ...], int]]]:
+        """The box's sizes, and each box's corner in the tile with its offset in shared memory."""
+        box = [self.slab_elements, *(span.tile for span in dimensions[1:])]
+        if self.count > 1:
+            box[1 + len(self.across) :] = [1] * (len(self.along) - 1)
+            starts = [range(0, span.tile, size) for span, size in zip(dimensions, box, strict=True)]
+            corners = [corner[::-1] for corner in product(*reversed(starts))]
+            return box, [(corner, slab * self.lines * self.width) for slab, corner in enumerate(corners)]
+        half_bytes = prod(box) * ELEMENT_BYTES // 2
+        if multicast and len(box) > 1 and box[-1] % 2 == 0 and half_bytes % (8 * self.width) == 0:
+            box[-1] //= 2
+            return box, [((), 0), ((*[0] * (len(box) - 1), box[-1]), half_bytes)]
+        return box, [((), 0)]
