@@ -1,0 +1,82 @@
+"""The emulator as a `launcher.Device`. Its addresses are the host's, and a launch is over when it returns."""
+
+import ctypes
+import threading
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache as once
+
+from einfold.cuda.gpu import H100
+
+from . import build, tensor_map
+from .fault import Fault, require
+
+_MAX_PARAMS_BYTES = 4096
+_ONE_LAUNCH_AT_A_TIME = threading.Lock()
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("run_thread", ctypes.c_void_p),
+        ("params", ctypes.c_void_p),
+        ("blocks", ctypes.c_uint),
+        ("threads", ctypes.c_uint),
+        ("shared_bytes", ctypes.c_uint),
+        ("cluster_size", ctypes.c_uint),
+    )
+
+
+@once
+def _runtime():
+    runtime = ctypes.CDLL(build.runtime_library(), ctypes.RTLD_GLOBAL)
+    runtime.run_launch.restype = ctypes.c_char_p
+    return runtime
+
+
+@once
+def _kernel(source):
+    library = build.kernel_library(source)
+    _runtime()
+    return ctypes.CDLL(library)
+
+
+class Emulator:
+    """An H100 with few multiprocessors, so that persistent blocks go round their loops on small problems."""
+
+    def __init__(self, multiprocessors=4):
+        self.gpu = replace(H100, name="emulated H100", multiprocessors=multiprocessors)
+
+    def current(self):
+        return nullcontext()
+
+    def load(self, source):
+        return _kernel(source)
+
+    def encode_map(self, at, description, address):
+        require(at % 64 == 0, f"a tensor map must lie at a multiple of 64, not at {at:#x}")
+
+        def point_at(address):
+            encoded = tensor_map.encode(description, address, self.gpu.shared_memory)
+            ctypes.memmove(at, encoded, len(encoded))
+
+        point_at(address)
+        return point_at
+
+    def prepare(self, function, launch, params_at, follows):
+        blocks, threads, cluster = launch.blocks, launch.threads, launch.cluster
+        bound = ctypes.c_uint.in_dll(function, "launch_bound").value
+        require(1 <= threads <= min(bound, 1024), f"{threads} threads break the kernel's launch bound of {bound}")
+        require(1 <= blocks < 2**31, f"a grid cannot have {blocks} blocks")
+        require(1 <= cluster <= 8 and blocks % cluster == 0, f"{blocks} blocks do not make clusters of {cluster}")
+        require(0 <= launch.shared_memory <= self.gpu.shared_memory, f"no block has {launch.shared_memory} bytes")
+        require(len(launch.params) <= _MAX_PARAMS_BYTES, f"{len(launch.params)} bytes of parameters are too many")
+        run_thread = ctypes.cast(function.run_thread, ctypes.c_void_p)
+        description = _Launch(run_thread, params_at, blocks, threads, launch.shared_memory, cluster)
+
+        def submit(stream):
+            with _ONE_LAUNCH_AT_A_TIME:
+                failure = _runtime().run_launch(ctypes.byref(description))
+            if failure:
+                raise Fault(f"{failure.decode()}\nin {launch.kernel.instantiation}")
+
+        return submit

@@ -1,0 +1,58 @@
+// The emulated GPU, as one of its threads sees it. It includes nothing, so that a kernel compiles quickly.
+#pragma once
+
+namespace machine {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+// Ends the launch. Python raises the message.
+[[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);
+
+// threads.cpp
+u32 thread_index();
+u32 block_index();
+u32 block_count();
+void expect_uniform(u32 value);
+void sync_warp();
+void sync_block();
+void sync_team(u32 id, u32 threads);
+void sync_cluster();
+
+// memory.cpp
+char* shared_memory();
+u32 shared_address(const void* pointer);
+void expect_aligned(const void* pointer, u64 bytes, const char* what);
+
+// mbarriers.cpp
+void barrier_init(u64* barrier, u32 arrivals);
+void arrive(u64* barrier, u32 expected_bytes);
+void arrive_in_block(u64* barrier, u32 rank);
+void wait(u64* barrier, u32 parity);
+
+// copies.cpp
+void copy_async(void* to, const void* from, u32 bytes, bool valid);
+void arrive_after_copies(u64* barrier);
+void copy_box(void* to, const void* map, const int* at, u64* barrier);
+void multicast_box(void* to, const void* map, const int* at, u64* barrier, u32 rank_mask);
+
+// halves.cpp
+enum class Half { f16, bf16 };
+float widen(Half type, unsigned short bits);
+unsigned short narrow(Half type, float value);
+
+// tensor_cores.cpp
+struct Wgmma {
+  float* sums;
+  u32 columns;
+  Half type;
+  u64 a, b;
+  bool a_k_major, b_k_major, add;
+};
+void mma_m16n8k8(double* d, const double* a, const double* b);
+void wgmma_fence();
+void wgmma(const Wgmma& product);
+void wgmma_commit();
+void wgmma_wait(u32 pending_groups);
+
+}  // namespace machine

@@ -1,0 +1,97 @@
+// The host's version of kernels/ptx.cuh: the same functions in the same order, on the emulated machine.
+#pragma once
+#include "base.cuh"
+#include "machine.h"
+
+namespace einfold::ptx {
+
+// Threads
+
+DEVICE u32 thread_index() { return machine::thread_index(); }
+DEVICE u32 block_index() { return machine::block_index(); }
+DEVICE u32 block_count() { return machine::block_count(); }
+
+DEVICE u32 uniform(u32 value) {
+  machine::expect_uniform(value);
+  return value;
+}
+
+DEVICE void sync_warp() { machine::sync_warp(); }
+DEVICE void sync_block() { machine::sync_block(); }
+template <int ID, int THREADS> DEVICE void sync_team() { machine::sync_team(ID, THREADS); }
+DEVICE void sync_cluster() { machine::sync_cluster(); }
+
+template <int N> DEVICE void shrink_registers() { static_assert(N % 8 == 0 && N >= 24 && N <= 256); }
+template <int N> DEVICE void grow_registers() { static_assert(N % 8 == 0 && N >= 24 && N <= 256); }
+
+DEVICE void follow_previous_kernel() {}  // launches never overlap here
+
+// Shared memory
+
+DEVICE char* shared_memory() { return machine::shared_memory(); }
+DEVICE u32 shared_address(const void* pointer) { return machine::shared_address(pointer); }
+DEVICE void fence_async_proxy() {}
+
+// mbarriers
+
+DEVICE void barrier_init(u64* barrier, u32 arrivals) { machine::barrier_init(barrier, arrivals); }
+DEVICE void fence_barrier_init() {}
+DEVICE void arrive(u64* barrier) { machine::arrive(barrier, 0); }
+DEVICE void arrive_in_block(u64* barrier, u32 rank) { machine::arrive_in_block(barrier, rank); }
+DEVICE void arrive_expecting(u64* barrier, u32 bytes) { machine::arrive(barrier, bytes); }
+DEVICE void arrive_after_copies(u64* barrier) { machine::arrive_after_copies(barrier); }
+DEVICE void wait(u64* barrier, u32 parity) { machine::wait(barrier, parity); }
+
+// Copies from global to shared memory
+
+template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool valid) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  machine::copy_async(to, from, BYTES, valid);
+}
+
+DEVICE void prefetch_map(const TensorMap*) {}
+
+DEVICE void copy_box(void* to, const TensorMap* map, const i32 (&at)[5], u64* barrier) {
+  machine::copy_box(to, map, at, barrier);
+}
+
+DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5], u64* barrier) {
+  machine::multicast_box(to, map, at, barrier, 0b11);
+}
+
+template <class T> DEVICE void store_global(char* to, T word) {
+  machine::expect_aligned(to, sizeof(T), "store to global memory");
+  memcpy(to, &word, sizeof(T));
+}
+
+// Numbers
+
+template <class T> constexpr machine::Half HALF = same<T, f16> ? machine::Half::f16 : machine::Half::bf16;
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+DEVICE float widen(f16 x) { return machine::widen(HALF<f16>, x.bits); }
+
+template <class T> DEVICE Word<T, 2> round_pair(float first, float second) {
+  return {{{machine::narrow(HALF<T>, first)}, {machine::narrow(HALF<T>, second)}}};
+}
+
+// Tensor cores
+
+DEVICE void mma(double& d0, double& d1, double& d2, double& d3, const double (&a)[4], const double (&b)[2]) {
+  double d[4] = {d0, d1, d2, d3};
+  machine::mma_m16n8k8(d, a, b);
+  d0 = d[0], d1 = d[1], d2 = d[2], d3 = d[3];
+}
+
+DEVICE void wgmma_fence() { machine::wgmma_fence(); }
+DEVICE void wgmma_commit() { machine::wgmma_commit(); }
+template <int PENDING> DEVICE void wgmma_wait() { machine::wgmma_wait(PENDING); }
+DEVICE void pin(float&) {}
+
+template <class T, bool A_K_MAJOR, bool B_K_MAJOR, int BLOCKS>
+DEVICE void wgmma(float (&d)[BLOCKS][4], u64 a, u64 b, u32 add) {
+  static_assert(BLOCKS <= 32);
+  machine::wgmma({d[0], 8 * BLOCKS, HALF<T>, a, b, A_K_MAJOR, B_K_MAJOR, add != 0});
+}
+
+}  // namespace einfold::ptx

@@ -1,0 +1,36 @@
+"""The two places where a kernel test can run, and how a buffer gets there and back."""
+
+from functools import cache as once
+
+import pytest
+from emulator import Emulator
+
+from einfold.cuda import driver
+
+on_every_device = pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+class HostMemory:
+    def __init__(self, buffer):
+        self._bytes = buffer.copy()
+        self.address = self._bytes.ctypes.data
+
+    def read(self):
+        return self._bytes
+
+
+class CudaMemory:
+    def __init__(self, buffer):
+        import torch
+
+        self._bytes = torch.from_numpy(buffer).to("cuda:0")
+        self.address = self._bytes.data_ptr()
+
+    def read(self):
+        return self._bytes.cpu().numpy()
+
+
+@once
+def open_device(name):
+    """A `launcher.Device`, and the class that copies a buffer to its memory."""
+    return (Emulator(), HostMemory) if name == "emulator" else (driver.open_device(0), CudaMemory)
