@@ -50,7 +50,8 @@ class Device:
         handle = call(cu.cuDeviceGet, index)
 
         def attribute(name: str) -> int:
-            return int(call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call(cu.cuDeviceGetAttribute, which, handle))
 
         self.gpu = Gpu(
             name=call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode(),

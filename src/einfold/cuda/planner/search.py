@@ -1,5 +1,6 @@
 """The search for the design with the least cost."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
@@ -16,7 +17,7 @@ from .pack import Packing
 from .tiling import Tiling, by_stride, ceil_div
 from .tma import WORD_ELEMENTS, Boxes, spans_of
 
-_ENOUGH_OUTLINES = 12
+_ENOUGH_OUTLINES = 8
 
 
 class Outline(NamedTuple):
@@ -42,12 +43,15 @@ def _seconds(scored: Scored) -> float:
 
 def best_design(problem: Problem, family: Family, gpu: Gpu, constraints: Constraints) -> Scored:
     """Outlines are tried in order of hope, until the best design so far beats the hope of the next."""
-    best, tried = _NOTHING, 0
+    best, tried = _NOTHING, Counter[tuple[bool, ...]]()
     for hope, outline in outlines(problem, family, gpu, constraints):
-        if hope >= best.seconds or tried == _ENOUGH_OUTLINES:
+        if hope >= best.seconds:
             break
-        scored = outline.side.refine(outline)
-        best, tried = min(best, scored, key=_seconds), tried + (scored.design is not None)
+        packed = outline.packs[:: -1 if outline.side.swapped else 1]
+        if tried[packed] < _ENOUGH_OUTLINES:
+            scored = outline.side.refine(outline)
+            best = min(best, scored, key=_seconds)
+            tried[packed] += scored.design is not None
     return best
 
 
@@ -89,14 +93,29 @@ class Side:
 
     def refine(self, outline: Outline) -> Scored:
         choices = self.m_tilings(outline.rows), self.n_tilings(outline.columns), self.k_tilings
-        tilings = [options[0] for options in choices]
         # While the tilings are in flux, a gather may stand in where only TMA will do in the end.
         score = cache(lambda m, n, k: self._best_schedule(m, n, k, outline.packs, quickly=True).seconds)
-        for group in 2, 0, 1, 2, 0, 1:
-            before, after = tilings[:group], tilings[group + 1 :]
-            tilings[group] = min(choices[group], key=lambda tiling: score(*before, tiling, *after))  # noqa: B023
-        m, n, k = tilings
+        starts = [[options[0] for options in choices]]
+        if self.family.has_tma:  # TMA needs two groups to suit it at once, so single changes may never reach it
+            direct = [role for role, packed in zip(_OPERANDS, outline.packs, strict=True) if not packed]
+            users = [role for role in direct if role == "a"], [role for role in direct if role == "b"], direct
+            starts.append([self._best_for_tma(options, roles) for options, roles in zip(choices, users, strict=True)])
+        for tilings in starts:
+            for group in 2, 0, 1, 2, 0:
+                before, after = tilings[:group], tilings[group + 1 :]
+                tilings[group] = min(choices[group], key=lambda tiling: score(*before, tiling, *after))  # noqa: B023
+        m, n, k = min(starts, key=lambda tilings: score(*tilings))
         return self._best_schedule(m, n, k, outline.packs, quickly=False)
+
+    def _best_for_tma(self, options: list[Tiling], roles: list[Role]) -> Tiling:
+        def misfit(tiling: Tiling) -> tuple[int, int]:
+            misfits = 0
+            for spans in (self.spans(tiling, role) for role in roles):
+                is_line = spans and any(span.stride == 1 for span in spans)
+                misfits += spans is None or bool(is_line and (spans[0].stride != 1 or spans[0].tile % 16))
+            return misfits, tiling.tiles * tiling.size
+
+        return min(options, key=misfit)
 
     def _feed(self, role: Role, rows: Tiling, k: Tiling, packed: bool) -> Feed:
         problem = self.problem
