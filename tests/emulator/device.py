@@ -11,7 +11,7 @@ from einfold.cuda.gpu import H100
 from . import build, tensor_map
 from .fault import Fault, require
 
-_MAX_PARAMS_BYTES = 4096
+_MAX_PARAMS_BYTES = 32764  # since CUDA 12.1
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 
 

@@ -21,7 +21,7 @@ void (*fiber_body)();
   fiber_body();
 }
 
-[[gnu::noinline]] void add_stack() {
+[[gnu::noipa]] void add_stack() {
   size_t stagger = stack_tops.size() % 251 * 256;  // keeps the stacks' tops in different cache sets
   stack_tops.emplace_back();
   getcontext(&newborn);
@@ -33,9 +33,9 @@ void (*fiber_body)();
 
 }  // namespace
 
-[[gnu::noinline, gnu::no_sanitize_address]] void jump_to(Context& to) { __builtin_longjmp(to.registers, 1); }
+[[gnu::noipa, gnu::no_sanitize_address]] void jump_to(Context& to) { __builtin_longjmp(to.registers, 1); }
 
-[[gnu::noinline, gnu::no_sanitize_address]] void switch_context(Context& from, Context& to) {
+[[gnu::noipa, gnu::no_sanitize_address]] void switch_context(Context& from, Context& to) {
   if (!__builtin_setjmp(from.registers)) jump_to(to);
 }
 

@@ -76,7 +76,7 @@ std::string describe_wait(const Thread& thread) {
   fail("deadlock%s", report.c_str());
 }
 
-[[gnu::noinline]] void run_grid() {
+[[gnu::noipa]] void run_grid() {
   map_shared_memory();
   for (u32 block = 0; block < cluster.launch.blocks; block += cluster.launch.cluster_size) {
     start_cluster(block);
@@ -90,7 +90,7 @@ std::string describe_wait(const Thread& thread) {
   }
 }
 
-[[gnu::noinline]] void run_grid_until_failure() {
+[[gnu::noipa]] void run_grid_until_failure() {
   if (!__builtin_setjmp(caller.registers)) run_grid();
 }
 
