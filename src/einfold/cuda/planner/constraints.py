@@ -65,9 +65,13 @@ class Constraints:
         return asked is None or size == asked or (bool(self.by_label) and size > asked)
 
     def shapes(self, family: Family) -> list[tuple[int, int]]:
-        return [
-            (rows, columns) for rows, columns in family.shapes if self._admits(rows, 0) and self._admits(columns, 1)
-        ]
+        """A tile given by label is padded no further than it must be."""
+        shapes = [shape for shape in family.shapes if self._admits(shape[0], 0) and self._admits(shape[1], 1)]
+
+        def covers(shape: tuple[int, int], other: tuple[int, int]) -> bool:
+            return all(shape[i] >= other[i] if self.tile[i] else shape[i] == other[i] for i in (0, 1))
+
+        return [shape for shape in shapes if not any(covers(shape, other) for other in shapes if other != shape)]
 
     def depths(self, family: Family) -> list[int]:
         return [depth for depth in family.depths if self._admits(depth, 2)]
