@@ -7,6 +7,7 @@ check("cuda", "mk,kn->mn", extents, Tensor("float16", pad=1), d=Tensor("float32"
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from devices import open_device
 from views import GUARD_BYTE, MARGIN, NAN_BYTE, Tensor, View
 
@@ -18,6 +19,12 @@ from einfold.problem import Element, Mode, Problem, alignment_of
 
 IN_PLACE = "C is D"
 PLANNERS_CHOICE = Config()
+
+# Tests share these where they can, as each new tile is a new compile. Neither exists the other way round, so the
+# planner cannot swap A and B.
+WGMMA_TILE, MMA_TILE = (128, 64, 64), (128, 24, 16)
+TILES = {"bfloat16": WGMMA_TILE, "float64": MMA_TILE}
+on_both_families = pytest.mark.parametrize("dtype", TILES)
 
 
 class Case:
@@ -98,25 +105,40 @@ class Case:
         assert all((memory.read() == view.buffer).all() for view, memory in memories.items()), "an operand was written"
         return result
 
-    def check(self, device, config=PLANNERS_CHOICE, workspace_limit=None, multiprocessors=None):
-        """Plan, run and compare with NumPy. `multiprocessors` plans as if the device had so many."""
+    def compute(self, device, config=PLANNERS_CHOICE, workspace_limit=None, multiprocessors=4):
+        """The schedule and D. Planned for few multiprocessors, persistent blocks go round their loops on a GPU too."""
         device, memory_type = open_device(device)
-        gpu = replace(device.gpu, multiprocessors=multiprocessors or device.gpu.multiprocessors)
-        schedule = self.plan(gpu, config, workspace_limit)
-        result = self.run(Launcher(schedule, device), memory_type, schedule.workspace_size)
-        plan = "\n".join([*schedule.describe(), *kernels_of(schedule)])
-        np.testing.assert_array_equal(_comparable(result), _comparable(self.expected()), plan)
+        schedule = self.plan(replace(device.gpu, multiprocessors=multiprocessors), config, workspace_limit)
+        return schedule, self.run(Launcher(schedule, device), memory_type, schedule.workspace_size)
+
+    def check(self, device, *planning, **options):
+        schedule, result = self.compute(device, *planning, **options)
+        assert_same_numbers(result, self.expected(), _text_of(schedule))
         return schedule
 
 
 def check(device, *arguments, config=PLANNERS_CHOICE, workspace_limit=None, multiprocessors=4, **keywords):
-    """Check a `Case`, and return its schedule. With few multiprocessors, persistent blocks go round their loops."""
+    """Compare a `Case` with NumPy, and return its schedule."""
     return Case(*arguments, **keywords).check(device, config, workspace_limit, multiprocessors)
+
+
+def assert_plan_has(schedule, *phrases):
+    """A test says what it means to reach, in the words of the printed plan or of `kernels_of`."""
+    text = _text_of(schedule)
+    assert all(phrase in text for phrase in phrases), f"expected {phrases} in\n{text}"
+
+
+def assert_same_numbers(actual, expected, context=""):
+    np.testing.assert_array_equal(_comparable(actual), _comparable(expected), context)
 
 
 def kernels_of(schedule):
     """Each launch's instantiation, without spaces."""
     return [launch.kernel.instantiation.replace(" ", "") for launch in schedule.launches]
+
+
+def _text_of(schedule):
+    return "\n".join([*schedule.describe(), *kernels_of(schedule)])
 
 
 def _as_tensor(tensor):
@@ -133,4 +155,6 @@ def _accumulator(types):
 
 
 def _comparable(array):
+    if array.dtype == bool:
+        return array.view(np.uint8)  # a guard byte would pass for True
     return array.astype(np.float32) if _is_narrow_float(array.dtype) else array

@@ -14,6 +14,7 @@ u32 thread_index();
 u32 block_index();
 u32 block_count();
 void expect_uniform(u32 value);
+u32 from_lane(u32 value, u32 lane);
 void sync_warp();
 void sync_block();
 void sync_team(u32 id, u32 threads);

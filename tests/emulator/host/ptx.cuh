@@ -16,6 +16,8 @@ DEVICE u32 uniform(u32 value) {
   return value;
 }
 
+DEVICE i32 from_lane(i32 value, u32 lane) { return machine::from_lane(value, lane); }
+
 DEVICE void sync_warp() { machine::sync_warp(); }
 DEVICE void sync_block() { machine::sync_block(); }
 template <int ID, int THREADS> DEVICE void sync_team() { machine::sync_team(ID, THREADS); }
@@ -30,6 +32,7 @@ DEVICE void follow_previous_kernel() {}  // launches never overlap here
 
 DEVICE char* shared_memory() { return machine::shared_memory(); }
 DEVICE u32 shared_address(const void* pointer) { return machine::shared_address(pointer); }
+DEVICE char* held(char* shared) { return shared + uniform(0); }
 DEVICE void fence_async_proxy() {}
 
 // mbarriers
@@ -59,7 +62,8 @@ DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5],
   machine::multicast_box(to, map, at, barrier, 0b11);
 }
 
-template <class T> DEVICE void store_global(char* to, T word) {
+template <class T> DEVICE void store_global(char* to, T word, bool valid) {
+  if (!valid) return;
   machine::expect_aligned(to, sizeof(T), "store to global memory");
   memcpy(to, &word, sizeof(T));
 }

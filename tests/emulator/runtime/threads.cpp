@@ -45,6 +45,15 @@ void expect_uniform(u32 value) {
   });
 }
 
+u32 from_lane(u32 value, u32 lane) {
+  struct Offer { u32 value, lane, result; } mine{value, lane % WARP, 0};
+  as_warp("from_lane", &mine, [](void* const* offers) {
+    auto of = [&](u32 lane) { return static_cast<Offer*>(offers[lane]); };
+    for (u32 lane = 0; lane < WARP; ++lane) of(lane)->result = of(of(lane)->lane)->value;
+  });
+  return mine.result;
+}
+
 void sync_warp() {
   expect_converged("sync_warp");
   meet(my_warp().waiters, my_warp().running, "sync_warp");

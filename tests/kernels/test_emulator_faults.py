@@ -1,0 +1,157 @@
+"""The emulator on small kernels with one mistake each. A kernel test means something only if mistakes show."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from emulator import Emulator, Fault
+
+from einfold import dtypes
+from einfold.cuda.launch import Kernel, Launch, Place, Schedule, TensorMap
+from einfold.cuda.launcher import Launcher
+
+SHARED_BYTES = 4000
+MAP = TensorMap(
+    Place("a"), (64, 8, 1, 1, 1), (128, 16, 16, 16), (64, 8, 1, 1, 1), swizzle=128, promotion=128, params_offset=64
+)
+DATA = np.arange(512, dtype=np.uint16)
+
+PROBE = """
+struct Probe {
+  struct Params { Operands operands; TensorMap map; };
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
+
+  static void run(const Params& p) {
+    using namespace ptx;
+    char *shared = shared_memory(), *in = p.operands.address[A];
+    u16* out = reinterpret_cast<u16*>(p.operands.address[D]);
+    u64* barrier = reinterpret_cast<u64*>(shared + 3072);
+    u32 thread = thread_index();
+    auto keep = [&] { if (thread == 0) memcpy(out, shared, 1024); };
+    if (thread == 0) barrier_init(barrier, 1);
+    sync_cluster();
+    BODY
+  }
+};
+"""
+
+
+class InlineKernel(Kernel):
+    def source(self, params_size):
+        probe = PROBE.replace("BODY", self.instantiation)
+        return (
+            f'#include "operands.cuh"\nusing namespace einfold;\n{probe}using Kernel = Probe;\n#include "kernel.cuh"\n'
+        )
+
+
+def run(body, tensor_map=MAP, **changes):
+    """What the kernel wrote to `out`."""
+    places = Place("a"), None, None, Place("d")
+    launch = Launch(InlineKernel("", body), bytes(192), places, dtypes.float32, False, 1, 128, SHARED_BYTES)
+    schedule = Schedule((replace(launch, maps=(tensor_map,), **changes),), 0, ())
+    out = np.zeros(512, np.uint16)
+    Launcher(schedule, Emulator())(DATA.ctypes.data, 0, 0, out.ctypes.data, 0, 1, 0, 0)
+    return out
+
+
+def load_box(to="shared", at="", expected_bytes=1024):
+    return f"if (thread == 0) arrive_expecting(barrier, {expected_bytes}), copy_box({to}, &p.map, {{{at}}}, barrier);"
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("wait(barrier, 0);", "deadlock\n.*threads 0-127: the mbarrier at offset 3072.*lacks 1 arrivals"),
+        ("if (thread < 32) sync_team<1, 64>();", "deadlock\n.*threads 0-31: sync_team\n.*threads 32-127: exited"),
+        (load_box(expected_bytes=2048) + "wait(barrier, 0);", "deadlock\n.*lacks 0 arrivals and 1024 bytes"),
+        (load_box(), "exits while a copy into it is in flight"),
+        (load_box(to="shared + 64"), "misaligned TMA destination"),
+        (load_box(at="4"), "misaligned TMA source"),
+        (load_box(to="shared + 3200"), "shared memory overrun"),
+        ("shared[4000] = 0;", "shared memory overrun: offset 4000"),
+        ("*out = shared[9000];", "shared memory overrun: offset 9000"),
+        ("*barrier = 0; arrive(barrier);", "uninitialised or overwritten"),
+        ("arrive_expecting(barrier, 16);", "too many arrivals"),
+        ("arrive_in_block(barrier, 1);", "no block of rank 1"),
+        ("*reinterpret_cast<Word<u16, 8>*>(shared + 8) = {};", "misaligned word"),
+        ("copy_async<8>(shared, in + 4, true);", "misaligned cp.async source"),
+        ("store_global(in + 8, Word<u16, 8>{});", "misaligned store"),
+        ("*out = p.operands.address[B][64];", "illegal address"),
+        ("uniform(thread);", "differs between lanes"),
+        ("if (thread % 2) sync_warp(); else uniform(0);", "the warp diverges"),
+        ("float d[1][4]; wgmma<f16, true, true>(d, 64, 64, 0);", "before wgmma_fence"),
+    ],
+)
+def test_a_mistake_raises(body, complaint):
+    with pytest.raises(Fault, match=complaint):
+        run(body)
+
+
+def test_arrival_at_a_block_that_has_exited():
+    outlive_block_0 = f"if (block_index() == 0) return; {load_box()} wait(barrier, 0);"
+    with pytest.raises(Fault, match="block 0 has exited"):
+        run(outlive_block_0 + "arrive_in_block(barrier, 0);", blocks=2, cluster=2)
+
+
+def test_threads_that_have_exited_count_at_the_cluster_barrier():
+    assert run("if (thread >= 32) return; sync_cluster(); *out += 1;", blocks=2, cluster=2)[0] == 64
+
+
+def test_tma_swizzles_by_absolute_address_and_fills_with_zeros():
+    tile = run(load_box(to="shared + 256", at="8, -1") + "wait(barrier, 0); keep();").reshape(8, 8, 8)
+    box = np.zeros((8, 8, 8), np.uint16)
+    box[1:, :7] = DATA.reshape(8, 8, 8)[:7, 1:]
+    assert (tile[:2] == 0xFFFF).all()
+    for line in range(2, 8):
+        np.testing.assert_array_equal(tile[line, np.arange(8) ^ line], box[line - 2])
+
+
+@pytest.mark.parametrize(
+    "copy", [load_box(), "if (thread == 0) copy_async<16>(shared, in, true), arrive_after_copies(barrier);"]
+)
+def test_a_copy_is_nan_until_it_is_waited_for(copy):
+    cleared = "if (thread == 0) memset(shared, 0, 16);" + copy
+    assert (run(cleared + "keep(); wait(barrier, 0);")[:8] == 0xFFFF).all()
+    assert (run(cleared + "wait(barrier, 0); keep();")[:8] == DATA[:8]).all()
+
+
+def test_wgmma_reads_and_writes_at_the_wait():
+    out = run("""
+        float d[1][4] = {{7}};
+        wgmma_fence(), wgmma<f16, true, true>(d, 64, 64, 0), wgmma_commit();
+        out[0] = d[0][0];
+        for (int i = 0; i < 64; ++i) reinterpret_cast<u16*>(shared)[i] = 0x3c00;
+        wgmma_wait<0>();
+        out[1] = d[0][0];
+    """)
+    assert list(out[:2]) == [7, 16]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"place": Place("a", 8)}, "address"),
+        ({"extents": (64, 0, 1, 1, 1)}, "extents"),
+        ({"strides": (136, 16, 16, 16)}, "strides"),
+        ({"strides": (-128, 16, 16, 16)}, "strides"),
+        ({"box": (64, 257, 1, 1, 1)}, "box sizes"),
+        ({"box": (12, 8, 1, 1, 1), "swizzle": 16}, "multiple of 16 bytes"),
+        ({"swizzle": 64}, "no wider than the swizzle"),
+    ],
+)
+def test_a_map_that_the_driver_would_refuse(change, complaint):
+    with pytest.raises(Fault, match=complaint):
+        run("", replace(MAP, **change))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"threads": 160}, "launch bound"),
+        ({"blocks": 3, "cluster": 2}, "clusters"),
+        ({"shared_memory": 2**18}, "bytes"),
+    ],
+)
+def test_a_launch_that_the_driver_would_refuse(change, complaint):
+    with pytest.raises(Fault, match=complaint):
+        run("", **change)

@@ -1,0 +1,75 @@
+"""The mma.sync mainloop, for wide real and complex operands."""
+
+import pytest
+from devices import on_every_device
+from harness import MMA_TILE, Case, assert_plan_has, check
+from views import Tensor
+
+from einfold.config import Config
+
+pytestmark = on_every_device
+
+RAGGED = {"m": 268, "n": 52, "k": 44}
+TILED = Config(tile=MMA_TILE, split_k=1)
+
+
+@pytest.mark.parametrize(("a", "a_major"), [("mk", "K"), ("km", "MN")])
+@pytest.mark.parametrize(("b", "b_major"), [("nk", "K"), ("kn", "MN")])
+@pytest.mark.parametrize(("pad", "word_bytes"), [(0, 16), (1, 8)])
+def test_either_major_and_word(device, a, a_major, b, b_major, pad, word_bytes):
+    operand = Tensor("float64", pad=pad)
+    schedule = check(device, f"{a},{b}->mn", RAGGED, operand, operand, config=TILED)
+    gather = f"gather of {word_bytes}-byte words"
+    assert_plan_has(schedule, "Mma<", f"A: {gather}, {a_major}-major", f"B: {gather}, {b_major}-major")
+
+
+@pytest.mark.parametrize("word_bytes", [4, 8, 16])
+def test_float32_widens(device, word_bytes):
+    operand = Tensor("float32", offset=word_bytes // 4)
+    schedule = check(device, "mk,kn->mn", RAGGED, operand, operand, config=TILED)
+    assert_plan_has(schedule, "Mma<PaddedTile<float,", f"A: gather of {word_bytes}-byte words")
+
+
+@pytest.mark.parametrize(
+    ("equation", "tile"),
+    [
+        ("mk,kn->mn", (64, 16, 32)),
+        ("km,nk->mn", (128, 128, 16)),
+        ("km,kn->nm", (256, 56, 16)),
+        ("mk,nk->nm", (128, 80, 32)),
+    ],
+)
+def test_tile_shapes(device, equation, tile):
+    extents = {label: size + 5 for label, size in zip("mnk", tile, strict=True)}
+    schedule = check(device, equation, extents, "float64", config=Config(tile=tile, split_k=1))
+    assert_plan_has(schedule, "Mma<", "tile {}x{}x{}".format(*tile))
+
+
+@pytest.mark.parametrize("conjugated", ["", "a", "b", "ab"])
+@pytest.mark.parametrize(
+    ("a", "b"), [("complex64",) * 2, ("complex128",) * 2, ("float64", "complex64"), ("complex128", "float32")]
+)
+def test_complex_operands(device, a, b, conjugated):
+    a, b = Tensor(a, conjugate="a" in conjugated), Tensor(b, conjugate="b" in conjugated)
+    d = "complex64" if a.dtype == "complex64" else "complex128"
+    assert_plan_has(check(device, "mk,kn->mn", RAGGED, a, b, d=d, alpha=1 - 2j, config=TILED), "Mma<")
+
+
+def test_sums_keep_all_of_float64(device):
+    case = Case("mk,kn->mn", RAGGED, "float64")
+    for view in case.operands:
+        view.array *= 2**22 + 1
+    assert_plan_has(case.check(device, TILED), "Mma<")
+
+
+def test_two_stages_go_round_many_times(device):
+    config = Config(tile=MMA_TILE, stages=2, split_k=1)
+    assert_plan_has(check(device, "mk,kn->mn", RAGGED | {"k": 301}, "float64", config=config), "stages 2")
+
+
+@pytest.mark.parametrize("ragged", ["", *"abijkl", "abijkl"])
+def test_a_multi_mode_tile_with_ragged_edges(device, ragged):
+    tile = {"a": 32, "b": 4, "i": 8, "j": 3, "k": 4, "l": 4}
+    extents = {label: size + (1 if label in ragged else size) for label, size in tile.items()}
+    schedule = check(device, "lbka,kjli->bjai", extents, "float64", config=Config(tile=tile, split_k=1))
+    assert_plan_has(schedule, "Mma<", "a:32", "b:4", "i:8", "j:3", "k:4", "l:4")

@@ -1,0 +1,107 @@
+"""Random equations, extents and strides, and the index patterns of the benchmark suites."""
+
+from math import prod
+
+import pytest
+from devices import on_every_device
+from harness import IN_PLACE, TILES, assert_plan_has, check, on_both_families
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from views import Tensor
+
+from einfold.config import Config
+from einfold.profiler import suite
+
+pytestmark = on_every_device
+
+# Each group's labels, and the most elements that it may have.
+GROUPS = {"m": ("abc", 400), "n": ("ijh", 150), "k": ("pqr", 200), "l": ("xy", 4)}
+LONGEST_MODE = {1: 400, 2: 40, 3: 12}  # by the modes in its group
+SUITE_CASES = {case.equation: case for case in suite.select(suite.BUILT_IN)}
+
+
+@st.composite
+def tensors(draw, dtype, labels, in_words, may_broadcast=True):
+    """`in_words` keeps to the layouts that TMA and wide stores can use, which chance would seldom hit."""
+    if in_words:
+        return Tensor(dtype, pad=draw(st.sampled_from([0, 8])))
+    some_labels = st.text(labels, max_size=2) if labels else st.just("")
+    return Tensor(
+        dtype,
+        step=draw(st.sampled_from([1, 1, 1, 2])),
+        pad=draw(st.sampled_from([0, 0, 1, 2, 4, 8])),
+        offset=draw(st.sampled_from([0, 0, 1, 2, 4])),
+        flip=draw(st.just("") | some_labels),
+        broadcast=draw(st.just("") | some_labels) if may_broadcast else "",
+    )
+
+
+@st.composite
+def contractions(draw, dtype, with_c=False, shrink=1):
+    """The arguments of a `Case`."""
+    labels, extents = {}, {}
+    for group, (letters, room) in GROUPS.items():
+        labels[group], room = letters[: draw(st.integers(0 if group == "l" else 1, len(letters)))], room // shrink
+        for label in labels[group]:
+            extents[label] = draw(st.integers(1, max(min(room, LONGEST_MODE[len(labels[group])]), 1)))
+            room //= extents[label]
+    a, b, d = ("".join(draw(st.permutations("".join(labels[g] for g in groups)))) for groups in ("mkl", "nkl", "mnl"))
+    in_words = draw(st.booleans())
+    if in_words:
+        extents |= {label: -(-extents[label] // 8) * 8 for label in {a[-1], b[-1], d[-1]} - set(labels["l"])}
+    return {
+        "equation": f"{a},{b}->{d}",
+        "extents": extents,
+        "a": draw(tensors(dtype, a, in_words)),
+        "b": draw(tensors(dtype, b, in_words)),
+        "c": draw(st.none() | st.just(IN_PLACE) | tensors(dtype, d, False)) if with_c else None,
+        "d": draw(tensors(dtype, d, in_words, may_broadcast=False)),
+        "alpha": draw(st.integers(-2, 2).filter(bool)),
+        "beta": 3,
+    }
+
+
+@settings(max_examples=150)
+@given(contractions("bfloat16"), st.sampled_from([(1, 1), (2, 1), (1, 2)]), st.sampled_from([2, 3, None]))
+def test_wgmma(device, contraction, cluster, stages):
+    config = Config(tile=TILES["bfloat16"], cluster=cluster, stages=stages)
+    assert_plan_has(check(device, **contraction, config=config, workspace_limit=0), "Wgmma<")
+
+
+@settings(max_examples=60)
+@given(contractions("bfloat16"))
+def test_packing(device, contraction):
+    contraction["a"] = Tensor("bfloat16", offset=1)
+    contraction["extents"] = {label: max(extent, 2) for label, extent in contraction["extents"].items()}
+    assert_plan_has(check(device, **contraction, config=Config(tile=(128, 224, 64), split_k=1)), "A: packed")
+
+
+@settings(max_examples=100)
+@given(contractions("float64", with_c=True), st.sampled_from([1, 1, 2, 3]))
+def test_mma(device, contraction, slices):
+    assert_plan_has(check(device, **contraction, config=Config(tile=TILES["float64"], split_k=slices)), "Mma<")
+
+
+@settings(max_examples=150)
+@given(contractions("int32", with_c=True, shrink=2), st.sampled_from([None, 1, 3]))
+def test_general(device, contraction, slices):
+    assert_plan_has(check(device, **contraction, config=Config(split_k=slices)), "kernel general")
+
+
+def shrunk(case):
+    """Halve the longest modes until every tensor is small. Extents of whole words stay so while they can."""
+    extents = dict(case.extents)
+    for labels in case.terms:
+        while prod(extents[label] for label in labels) > 2**14:
+            label = max(labels, key=extents.get)
+            extent = extents[label]
+            extents[label] = extent // 16 * 8 if extent % 8 == 0 and extent > 8 else (extent + 1) // 2
+    return extents
+
+
+@on_both_families
+@pytest.mark.parametrize("case", SUITE_CASES.values(), ids=lambda case: case.name)
+def test_the_suites_patterns(device, dtype, case):
+    config = Config(tile=TILES[dtype])
+    schedule = check(device, case.equation, shrunk(case), dtype, config=config, workspace_limit=0)
+    assert_plan_has(schedule, "Contraction<")

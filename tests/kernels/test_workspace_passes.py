@@ -1,0 +1,96 @@
+"""Schedules of several launches: split-K and packing."""
+
+import pytest
+from devices import on_every_device, open_device
+from harness import IN_PLACE, TILES, Case, assert_plan_has, assert_same_numbers, check, kernels_of, on_both_families
+from views import Tensor
+
+from einfold.config import Config
+from einfold.cuda.launcher import Launcher
+
+pytestmark = on_every_device
+
+# Only TMA can feed a tile this wide, so the planner packs whatever TMA cannot load.
+NEEDS_TMA = Config(tile=(128, 224, 64), split_k=1)
+
+
+def templates_of(schedule):
+    return [kernel.split("<")[0] for kernel in kernels_of(schedule)]
+
+
+@on_both_families
+@pytest.mark.parametrize("slices", [2, 3, 5, 7])
+def test_split_k_covers_uneven_slices_and_a_ragged_tail(device, dtype, slices):
+    extents = {"m": 131, "n": 67, "k": 6 * TILES[dtype][2] + 8}
+    schedule = check(device, "mk,nk->mn", extents, dtype, config=Config(tile=TILES[dtype], split_k=slices))
+    assert_plan_has(schedule, f"split-K {slices}")
+    assert templates_of(schedule) == ["Contraction", "General"]
+
+
+@on_both_families
+def test_split_k_applies_alpha_and_c_once(device, dtype):
+    extents, d = {"i": 2, "m": 136, "n": 30, "k": 200}, Tensor(dtype, pad=1, flip="m")
+    config = Config(tile=TILES[dtype], split_k=3)
+    schedule = check(device, "imk,ink->min", extents, dtype, c=IN_PLACE, d=d, alpha=-2, beta=3, config=config)
+    assert_plan_has(schedule, "split-K 3")
+
+
+def test_split_k_in_a_cluster(device):
+    config = Config(tile=TILES["bfloat16"], split_k=3, cluster=(2, 1))
+    schedule = check(device, "mk,nk->mn", {"m": 300, "n": 70, "k": 328}, "bfloat16", config=config)
+    assert_plan_has(schedule, "split-K 3", "cluster 2x1")
+
+
+@on_both_families
+def test_the_planner_splits_a_long_k_when_workspace_allows(device, dtype):
+    case, config = Case("mk,nk->mn", {"m": 24, "n": 16, "k": 16384}, dtype), Config(tile=TILES[dtype])
+    assert templates_of(case.check(device, config, multiprocessors=32)) == ["Contraction", "General"]
+    assert templates_of(case.check(device, config, workspace_limit=0, multiprocessors=32)) == ["Contraction"]
+
+
+@pytest.mark.parametrize("equation", ["mk,nk->mn", "mk,kn->mn", "km,kn->mn"])
+def test_odd_matrices_are_packed(device, equation):
+    schedule = check(device, equation, {"m": 133, "n": 227, "k": 131}, "bfloat16", config=NEEDS_TMA)
+    assert templates_of(schedule) == ["Pack", "Pack", "Contraction"]
+
+
+@pytest.mark.parametrize("layout", [{"offset": 1}, {"flip": "n"}, {"flip": "k"}, {"step": 2}, {"pad": 4}], ids=str)
+def test_one_operand_is_packed(device, layout):
+    b = Tensor("bfloat16", **layout)
+    schedule = check(device, "mk,nk->mn", {"m": 136, "n": 232, "k": 520}, "bfloat16", b, config=NEEDS_TMA)
+    assert_plan_has(schedule, "A: TMA", "B: packed")
+
+
+@pytest.mark.parametrize("batch", [3, 8, 70])
+def test_an_innermost_batch_mode_is_packed_away(device, batch):
+    schedule = check(device, "mki,nki->imn", {"i": batch, "m": 21, "n": 24, "k": 19}, "bfloat16", config=NEEDS_TMA)
+    assert_plan_has(schedule, "A: packed", "B: packed")
+
+
+def test_interleaved_modes_are_packed(device):
+    extents = {"a": 13, "b": 11, "i": 17, "j": 15, "k": 7, "l": 9}
+    schedule = check(device, "akbl,ljki->abij", extents, "bfloat16", config=NEEDS_TMA)
+    assert_plan_has(schedule, "A: packed", "B: packed")
+
+
+def test_packing_and_split_k_share_the_workspace(device):
+    config = Config(tile=NEEDS_TMA.tile, split_k=2)
+    schedule = check(device, "mk,nk->mn", {"m": 133, "n": 227, "k": 131}, "bfloat16", config=config)
+    assert templates_of(schedule) == ["Pack", "Pack", "Contraction", "General"]
+
+
+@pytest.mark.parametrize("slices", [1, 2])
+def test_a_launcher_runs_again_on_other_data_and_scalars(device, slices):
+    device, memory_type = open_device(device)
+    arguments = "mk,nk->mn", {"m": 136, "n": 72, "k": 136}, "bfloat16", Tensor("bfloat16", offset=1), "bfloat16"
+    cases = [Case(*arguments, alpha=alpha, beta=beta) for alpha, beta in [(2, 3), (1, 1), (-1, 2)]]
+    cases[1].views["a"].array[...] = 1
+    schedule = cases[0].plan(device.gpu, Config(tile=TILES["bfloat16"], split_k=slices))
+    launcher, memories = Launcher(schedule, device), []
+
+    def at_a_new_address(buffer):
+        memories.append(memory_type(buffer))
+        return memories[-1]
+
+    for case in cases:
+        assert_same_numbers(case.run(launcher, at_a_new_address, schedule.workspace_size), case.expected())
