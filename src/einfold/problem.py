@@ -1,6 +1,6 @@
 """The one operation: D[M,N,L] = alpha * sum_K A[M,K,L] * B[N,K,L] + beta * C[M,N,L]."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal, NamedTuple, Self
@@ -27,6 +27,9 @@ class Mode(NamedTuple):
     def stride(self, role: Role) -> int:
         stride: int = getattr(self, role)
         return stride
+
+    def with_stride(self, role: Role, stride: int) -> "Mode":
+        return Mode(self.label, self.extent, *(stride if each == role else self.stride(each) for each in ROLES))
 
     def precedes(self, outer: "Mode", roles: Iterable[Role] = ROLES) -> bool:
         """Whether `outer` carries on where this mode ends, in each of the tensors."""
@@ -114,6 +117,10 @@ class Problem:
             return 0
         modes = self.kept + self.k if role in "ab" else self.kept
         return element.dtype.size * size(mode for mode in modes if mode.stride(role) or not mode.extent)
+
+    def with_modes(self, replacements: Mapping[Mode, Mode]) -> Self:
+        m, n, k, l = (tuple(replacements[mode] for mode in modes) for modes in (self.m, self.n, self.k, self.l))
+        return replace(self, m=m, n=n, k=k, l=l)
 
     def fused(self, apart: Collection[str] = ()) -> Self:
         """Merge modes that are adjacent in every tensor, except those labelled in `apart`."""

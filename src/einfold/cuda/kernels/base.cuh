@@ -24,6 +24,12 @@ struct Absent {};  // the element type of an operand that the problem lacks
 // N elements moved by one instruction.
 template <class T, int N> struct alignas(N * sizeof(T)) Word { T at[N]; };
 
+// A word whose elements do not matter. The compiler would take a Word of small elements apart to move it.
+template <int BYTES> struct RawWord { using type = Word<u32, BYTES / 4>; };
+template <> struct RawWord<2> { using type = u16; };
+template <> struct RawWord<1> { using type = u8; };
+template <int BYTES> using Raw = typename RawWord<BYTES>::type;
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 template <class A, class B> constexpr bool same = false;

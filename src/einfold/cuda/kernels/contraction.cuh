@@ -34,11 +34,9 @@ struct Contraction {
 
   DEVICE static void run(const Params& p) {
     bool paired = p.scheduler.cluster_size() > 1;
-    if (ptx::thread_index() == 0) {
-      Ring(p.stages).init(ProducerA::ARRIVALS + ProducerB::ARRIVALS, CONSUMER_WARPS * p.scheduler.cluster_size());
-      Ring(p.epilogue.chunks).init(CONSUMER_WARPS, STORER_WARPS);
-      ptx::fence_barrier_init();
-    }
+    init_ring(p.stages, ProducerA::ARRIVALS + ProducerB::ARRIVALS, CONSUMER_WARPS * p.scheduler.cluster_size());
+    init_ring(p.epilogue.chunks, CONSUMER_WARPS, STORER_WARPS);
+    ptx::fence_barrier_init();
     if (paired) ptx::sync_cluster();
     else ptx::sync_block();
     ptx::follow_previous_kernel();
@@ -46,7 +44,11 @@ struct Contraction {
     u32 warp = ptx::uniform(ptx::thread_index() / WARP);
     if (warp < PRODUCER_WARPS) {
       if constexpr (!WIDE) ptx::shrink_registers<64>();
-      if (GATHERS || warp < 2) produce(p);
+      auto a = [&] { return ProducerA(p.a, p.tensors, p.scheduler); };
+      auto b = [&] { return ProducerB(p.b, p.tensors, p.scheduler); };
+      if constexpr (GATHERS) produce(p, a(), b());
+      else if (warp == A) produce(p, a());
+      else if (warp == B) produce(p, b());
     } else if (warp < PRODUCER_WARPS + STORER_WARPS) {
       if constexpr (!WIDE) ptx::shrink_registers<64>();
       typename Finish::template Storer<STORER_WARPS * WARP> storer(p.epilogue, p.tensors);
@@ -58,20 +60,16 @@ struct Contraction {
     if (paired) ptx::sync_cluster();  // the partner may still arrive at this block's barriers
   }
 
-  DEVICE static void produce(const Params& p) {
-    ProducerA a(p.a, p.tensors, p.scheduler);
-    ProducerB b(p.b, p.tensors, p.scheduler);
+  // Feeds the stages from both operands, or from one.
+  template <class... Producers> DEVICE static void produce(const Params& p, Producers... producers) {
     Ring stages(p.stages);
     p.scheduler.for_each([&](const Work& work) {
-      a.begin(work);
-      b.begin(work);
+      (producers.begin(work), ...);
 #pragma unroll 1
       for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
-        a.seek(k);
-        b.seek(k);
+        (producers.seek(k), ...);
         stages.wait_until_empty();
-        a.load(stages.data(), stages.full());
-        b.load(stages.data() + p.b_at, stages.full());
+        (producers.load(stages.data() + (Producers::OPERAND == B ? p.b_at : 0), stages.full()), ...);
       }
     });
   }

@@ -18,8 +18,8 @@ struct EpilogueParams {
   RingPlace chunks;
   u32 tables_at;
   u32 word_elements;  // the widest aligned run that D's strides promise
-  Divisor run_words;  // neighbouring threads take this many words of a line, then go to the next line
-  u32 lines_at_once;
+  Divisor run_words, lines_at_once;  // neighbouring threads take so many words of a line, then of the next lines,
+  u32 runs_at_once;                  // and only then go further along the lines
   i64 slice_stride;  // between the partial results of split K
   RowDigit row_digits[4];
 };
@@ -35,7 +35,6 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
 
   DEVICE static u32 staged_row(const Params& p, u32 row) {
     u32 rest = row, staged = 0;
-#pragma unroll 1
     for (const RowDigit& digit : p.row_digits) staged += digit.count.take_from(rest) * digit.weight;
     return rest ? row : staged;
   }
@@ -98,25 +97,39 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
 
   // The storing warps' half.
   template <int THREADS> struct Storer {
+    static constexpr int ROWS_PER_THREAD = ceil_div(ROWS, THREADS), COLUMNS_PER_THREAD = ceil_div(COLUMNS, THREADS);
+
     const Params& p;
     const Tensors& tensors;
     Ring chunks;
     u32 thread = ptx::thread_index() % THREADS, tabled_m = ~0u, tabled_n = ~0u;
+    u32 my_rows[ROWS_PER_THREAD], first_word, first_line;
 
-    DEVICE Storer(const Params& p, const Tensors& tensors) : p(p), tensors(tensors), chunks(p.chunks) {}
+    DEVICE Storer(const Params& p, const Tensors& tensors) : p(p), tensors(tensors), chunks(p.chunks) {
+      for (int i = 0; i < ROWS_PER_THREAD; ++i) my_rows[i] = staged_row(p, thread + i * THREADS);
+      u32 run = thread, word_in_run = p.run_words.take_from(run);
+      first_line = p.lines_at_once.take_from(run);
+      first_word = run < p.runs_at_once ? run * p.run_words.value + word_in_run : LINE;
+    }
 
     // The offsets of a tile's rows, then of its columns.
     template <Role ROLE> DEVICE i64* table() const {
-      return reinterpret_cast<i64*>(ptx::shared_memory() + p.tables_at) + (ROLE == C ? ROWS + COLUMNS : 0);
+      return reinterpret_cast<i64*>(chunks.shared + p.tables_at) + (ROLE == C ? ROWS + COLUMNS : 0);
     }
 
     template <Role ROLE> DEVICE char* locate(const Work& work) const {
-#pragma unroll 1
-      for (u32 row = thread; row < ROWS && work.m != tabled_m; row += THREADS)
-        table<ROLE>()[staged_row(p, row)] = tensors.space.offset<ROLE>(tensors.m, work.m, row);
-#pragma unroll 1
-      for (u32 column = thread; column < COLUMNS && work.n != tabled_n; column += THREADS)
-        table<ROLE>()[ROWS + column] = tensors.space.offset<ROLE>(tensors.n, work.n, column);
+      if (work.m != tabled_m) {
+        i64 offsets[ROWS_PER_THREAD];
+        tensors.space.locate<ROLE>(offsets, tensors.m, work.m, thread, THREADS);
+        for (int i = 0; i < ROWS_PER_THREAD; ++i)
+          if (thread + i * THREADS < ROWS) table<ROLE>()[my_rows[i]] = offsets[i];
+      }
+      if (work.n != tabled_n) {
+        i64 offsets[COLUMNS_PER_THREAD];
+        tensors.space.locate<ROLE>(offsets, tensors.n, work.n, thread, THREADS);
+        for (int i = 0; i < COLUMNS_PER_THREAD; ++i)
+          if (u32 column = thread + i * THREADS; column < COLUMNS) table<ROLE>()[ROWS + column] = offsets[i];
+      }
       return tensors.operands.address[ROLE] + tensors.space.offset<ROLE>(tensors.l, work.l, 0);
     }
 
@@ -134,36 +147,44 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
       }
     }
 
+    // A thread keeps to one place and goes down the lines.
     template <int WIDTH = lesser(WIDEST, 8)> DEVICE void drain(const char* c, char* d, u32 first_column) const {
       if constexpr (WIDTH > 1)
         if (p.word_elements < WIDTH) return drain<WIDTH / 2>(c, d, first_column);
-      constexpr int BATCH = Output::READS_C ? 2 : 4;
+      using Stored = Raw<WIDTH * sizeof(ElementD)>;
+      constexpr int BATCH = Output::READS_C ? 2 : THREADS < WARPGROUP || sizeof(Stored) < 16 ? 8 : 4;
       u32 along = LINES_ARE_ROWS ? ROWS + first_column : 0, across = LINES_ARE_ROWS ? 0 : ROWS + first_column;
-      u32 turn = thread, word_in_run = p.run_words.take_from(turn);
-      auto place_at = [&](u32 turn) { return (turn / LINES * p.run_words.value + word_in_run) * WIDTH; };
+      u32 next_line = p.lines_at_once.value, next_place = p.runs_at_once * p.run_words.value * WIDTH;
       Output output(tensors.operands, tensors.conjugate[C]);
-      if (turn >= p.lines_at_once) return;
 
 #pragma unroll 1
-      while (place_at(turn) < LINE) {
-        Word<ElementD, WIDTH> words[BATCH];
-        i64 offsets[BATCH];
+      for (u32 place = first_word * WIDTH; place < LINE; place += next_place) {
+        i64 in_line = table<D>()[along + place];
+        if (!exists(in_line)) continue;
+        const char* staged = chunks.data() + byte_in_line(place);
+#pragma unroll 1
+        for (u32 first = first_line; first < LINES; first += BATCH * next_line) {
+          Stored words[BATCH];
+          i64 of_line[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i, turn += p.lines_at_once) {
-          u32 line = turn % LINES, place = lesser<u32>(place_at(turn), LINE - WIDTH);
-          offsets[i] = place_at(turn) < LINE ? table<D>()[along + place] + table<D>()[across + line] : NOWHERE;
-          auto staged = *reinterpret_cast<const Word<Staged, WIDTH>*>(chunks.data() + line * PITCH + byte_in_line(place));
-          if constexpr (!Output::READS_C) {
-            words[i] = staged;
-          } else if (exists(offsets[i])) {
+          for (int i = 0; i < BATCH; ++i) {
+            u32 line = lesser<u32>(first + i * next_line, LINES - 1);
+            of_line[i] = table<D>()[across + line];
+            if constexpr (!Output::READS_C) {
+              words[i] = *reinterpret_cast<const Stored*>(staged + line * PITCH);
+            } else if (first + i * next_line < LINES && exists(of_line[i])) {
+              auto sums = *reinterpret_cast<const Word<Staged, WIDTH>*>(staged + line * PITCH);
+              Word<ElementD, WIDTH> results;
 #pragma unroll
-            for (int v = 0; v < WIDTH; ++v)
-              words[i].at[v] = output.finish(staged.at[v], c + table<C>()[along + place + v] + table<C>()[across + line]);
+              for (int v = 0; v < WIDTH; ++v)
+                results.at[v] = output.finish(sums.at[v], c + table<C>()[along + place + v] + table<C>()[across + line]);
+              words[i] = bit_cast<Stored>(results);
+            }
           }
-        }
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-          if (exists(offsets[i])) ptx::store_global(d + offsets[i], words[i]);
+          for (int i = 0; i < BATCH; ++i)
+            ptx::store_global(d + in_line + of_line[i], words[i], (first + i * next_line < LINES) & exists(of_line[i]));
+        }
       }
     }
   };

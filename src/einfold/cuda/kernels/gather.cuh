@@ -4,30 +4,29 @@
 
 namespace einfold {
 
-struct GatherParams {
-  u32 word_bytes;  // the widest aligned run that the strides promise
-  u32 tables_at;
-};
+struct GatherParams { u32 tables_at; };
 
 // Tile is the mainloop's layout in shared memory: ROWS by DEPTH, in lines along K or along the rows.
-template <Role ROLE, class Tile> struct Gather {
+// BYTES is the widest aligned word that the strides promise.
+template <Role ROLE, class Tile, int BYTES> struct Gather {
   using Params = GatherParams;
   using Element = typename Tile::Element;
+  static constexpr Role OPERAND = ROLE;
   static constexpr int ARRIVALS = WARPGROUP;
   static constexpr bool GATHERS = true;
-  static constexpr int K_TILES_IN_TABLE = WARPGROUP / Tile::DEPTH;
+  static constexpr int K_TILES_IN_TABLE = WARPGROUP / Tile::DEPTH, ROWS_PER_THREAD = ceil_div(Tile::ROWS, WARPGROUP);
   static constexpr int LINE = Tile::K_MAJOR ? Tile::DEPTH : Tile::ROWS, LINES = Tile::ROWS * Tile::DEPTH / LINE;
   static constexpr u32 NONE = 1u << 31;
 
   const Params& p;
   const Tensors& tensors;
+  i64* k_table = reinterpret_cast<i64*>(ptx::held(ptx::shared_memory() + p.tables_at));
+  i64* row_table = k_table + WARPGROUP;
   const char* base;
   u32 tabled_rows = NONE, first_tabled_k = NONE, k_in_table;
 
   DEVICE Gather(const Params& p, const Tensors& tensors, const Scheduler&) : p(p), tensors(tensors) {}
 
-  DEVICE i64* k_table() const { return reinterpret_cast<i64*>(ptx::shared_memory() + p.tables_at); }
-  DEVICE i64* row_table() const { return k_table() + WARPGROUP; }
   DEVICE static void sync() { ptx::sync_team<1, WARPGROUP>(); }
 
   DEVICE void begin(const Work& work) {
@@ -35,10 +34,11 @@ template <Role ROLE, class Tile> struct Gather {
     u32 rows = ROLE == A ? work.m : work.n;
     if (rows == tabled_rows) return;
     tabled_rows = rows;
+    i64 offsets[ROWS_PER_THREAD];
+    tensors.space.locate<ROLE>(offsets, ROLE == A ? tensors.m : tensors.n, rows, ptx::thread_index(), WARPGROUP);
     sync();
-#pragma unroll 1
-    for (u32 row = ptx::thread_index(); row < Tile::ROWS; row += WARPGROUP)
-      row_table()[row] = tensors.space.offset<ROLE>(ROLE == A ? tensors.m : tensors.n, rows, row);
+    for (int i = 0; i < ROWS_PER_THREAD; ++i)
+      if (u32 row = ptx::thread_index() + i * WARPGROUP; row < Tile::ROWS) row_table[row] = offsets[i];
     sync();
   }
 
@@ -48,52 +48,48 @@ template <Role ROLE, class Tile> struct Gather {
       u32 thread = ptx::thread_index();
       i64 offset = tensors.space.offset<ROLE>(tensors.k, k + thread / Tile::DEPTH, thread % Tile::DEPTH);
       sync();
-      k_table()[thread] = offset;
+      k_table[thread] = offset;
       sync();
     }
     k_in_table = (k - first_tabled_k) * Tile::DEPTH;
   }
 
-  template <int BYTES = 16> DEVICE void load(char* tile, u64* full) const {
-    if constexpr (BYTES > sizeof(Element))
-      if (p.word_bytes < BYTES) return load<BYTES / 2>(tile, full);
-    copy<BYTES>(tile);
-    if constexpr (BYTES >= 4) ptx::arrive_after_copies(full);
-    else ptx::arrive(full);
-  }
-
   // Neighbouring threads take neighbouring words of a line.
-  template <int BYTES> DEVICE void copy(char* tile) const {
+  DEVICE void load(char* tile, u64* full) const {
     constexpr int WIDTH = BYTES / sizeof(Element), WORDS = LINE / WIDTH;
     constexpr int THREADS_IN_LINE = lesser(WORDS & -WORDS, WARP), SEGMENTS = WORDS / THREADS_IN_LINE;
     constexpr int LINES_AT_ONCE = WARPGROUP / THREADS_IN_LINE, PASSES = ceil_div(LINES, LINES_AT_ONCE);
     constexpr int COPIES = SEGMENTS * PASSES, BATCH = 8;  // offsets are read a batch ahead of their copies
-    const i64* along = Tile::K_MAJOR ? k_table() + k_in_table : row_table();
-    const i64* across = Tile::K_MAJOR ? row_table() : k_table() + k_in_table;
+    const i64* along = Tile::K_MAJOR ? k_table + k_in_table : row_table;
+    const i64* across = Tile::K_MAJOR ? row_table : k_table + k_in_table;
     u32 first_place = ptx::thread_index() % THREADS_IN_LINE * WIDTH, first_line = ptx::thread_index() / THREADS_IN_LINE;
+    u32 mine = Tile::at(first_line, first_place);
     auto place = [=](int i) { return first_place + i / PASSES * THREADS_IN_LINE * WIDTH; };
     auto line = [=](int i) { return first_line + i % PASSES * LINES_AT_ONCE; };
     auto is_mine = [=](int i) { return i < COPIES && (LINES % LINES_AT_ONCE == 0 || line(i) < LINES); };
 
-#pragma unroll(COPIES <= 2 * BATCH ? 2 : 1)
+#pragma unroll(BYTES >= 8 && COPIES <= 4 * BATCH ? 4 : 1)
     for (int first = 0; first < COPIES; first += BATCH) {
-      i64 offsets[BATCH];
-      Element staged[BATCH];  // cp.async moves no less than 4 bytes
+      const char* from[BATCH];
+      bool valid[BATCH];
+      Raw<BYTES> staged[BATCH];  // cp.async moves no less than 4 bytes
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (!is_mine(first + i)) continue;
-        offsets[i] = along[place(first + i)] + across[line(first + i)];
-        if constexpr (BYTES < 4)
-          staged[i] = exists(offsets[i]) ? *reinterpret_cast<const Element*>(base + offsets[i]) : Element{};
+        i64 in_line = along[place(first + i)], of_line = across[line(first + i)];
+        from[i] = base + in_line + of_line, valid[i] = exists(in_line) & exists(of_line);
+        if constexpr (BYTES < 4) staged[i] = valid[i] ? *reinterpret_cast<const Raw<BYTES>*>(from[i]) : 0;
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (!is_mine(first + i)) continue;
-        char* to = tile + Tile::at(line(first + i), place(first + i));
-        if constexpr (BYTES < 4) *reinterpret_cast<Element*>(to) = staged[i];
-        else ptx::copy_async<BYTES>(to, base + offsets[i], exists(offsets[i]));
+        char* to = Tile::moved(tile, mine, line(first + i) - first_line, place(first + i) - first_place);
+        if constexpr (BYTES < 4) *reinterpret_cast<Raw<BYTES>*>(to) = staged[i];
+        else ptx::copy_async<BYTES>(to, from[i], valid[i]);
       }
     }
+    if constexpr (BYTES < 4) ptx::arrive(full);
+    else ptx::arrive_after_copies(full);
   }
 };
 

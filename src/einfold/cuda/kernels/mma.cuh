@@ -12,6 +12,7 @@ template <class Element_, int ROWS_, int DEPTH_, bool K_MAJOR_, int PITCH> struc
   static constexpr bool K_MAJOR = K_MAJOR_;
 
   DEVICE static u32 at(u32 line, u32 place) { return (line * PITCH + place) * sizeof(Element); }
+  DEVICE static char* moved(char* tile, u32 from, u32 lines, u32 places) { return tile + from + at(lines, places); }
   DEVICE static u32 of(u32 row, u32 k) { return K_MAJOR ? at(row, k) : at(k, row); }
 };
 

@@ -1,4 +1,4 @@
-// The kernel that copies a 16-bit operand (A) to a layout that TMA can load (D).
+// The kernel that copies an operand (A) to a layout that loads well (D).
 //
 // A block reads a tile along X, where the source is contiguous, and writes it along X or Y, where the copy is.
 #pragma once
@@ -14,16 +14,17 @@ struct PackParams {
   IndexSpace<2, 48> space;
 };
 
-struct Pack {
+template <int BYTES, int X, int Y> struct Pack {
   using Params = PackParams;
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, X = 64, Y = 128, WORD = 8;
+  using Element = Raw<BYTES>;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, WORD = 16 / BYTES;
 
   struct Shared {
-    Word<u16, WORD> tile[Y][X / WORD];
+    Word<Element, WORD> tile[Y][X / WORD];
     i64 from[X + Y], to[X + Y];
 
     // Swizzled so that both a row of words and a column of elements spread over the banks.
-    DEVICE u16& at(u32 x, u32 y) { return tile[y][x / WORD ^ y / WORD % 8].at[x % WORD]; }
+    DEVICE Element& at(u32 x, u32 y) { return tile[y][x / WORD ^ y / WORD % 8].at[x % WORD]; }
   };
 
   template <int WIDTH> DEVICE static void read(const Params& p, Shared& shared) {
@@ -31,30 +32,33 @@ struct Pack {
     u32 x = ptx::thread_index() % PER_LINE * WIDTH;
 #pragma unroll 1
     for (u32 y = ptx::thread_index() / PER_LINE; y < Y; y += BATCH * LINES_AT_ONCE) {
-      Word<u16, WIDTH> words[BATCH] = {};
+      Raw<WIDTH * BYTES> words[BATCH] = {};
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         i64 offset = shared.from[x] + shared.from[X + y + i * LINES_AT_ONCE];
-        if (exists(offset)) words[i] = *reinterpret_cast<const Word<u16, WIDTH>*>(p.operands.address[A] + offset);
+        if (exists(offset)) words[i] = *reinterpret_cast<const Raw<WIDTH * BYTES>*>(p.operands.address[A] + offset);
       }
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) reinterpret_cast<Word<u16, WIDTH>&>(shared.at(x, y + i * LINES_AT_ONCE)) = words[i];
+      for (int i = 0; i < BATCH; ++i) reinterpret_cast<Raw<WIDTH * BYTES>&>(shared.at(x, y + i * LINES_AT_ONCE)) = words[i];
     }
   }
 
   template <int WIDTH, bool ALONG_Y> DEVICE static void write(const Params& p, Shared& shared) {
-    constexpr int PER_LINE = 64 / WIDTH;
+    constexpr int PER_LINE = X / WIDTH;
 #pragma unroll 4
     for (u32 i = ptx::thread_index(); i < X * Y / WIDTH; i += THREADS) {
       u32 place = i % PER_LINE * WIDTH, line = i / PER_LINE;
-      u32 x = ALONG_Y ? line % X : place, y = ALONG_Y ? line / X * 64 + place : line;
-      Word<u16, WIDTH> word;
-      if constexpr (ALONG_Y)
-        for (int v = 0; v < WIDTH; ++v) word.at[v] = shared.at(x, y + v);
-      else
-        word = reinterpret_cast<Word<u16, WIDTH>&>(shared.at(x, y));
+      u32 x = ALONG_Y ? line % X : place, y = ALONG_Y ? line / X * X + place : line;
       i64 offset = shared.to[x] + shared.to[X + y];
-      if (exists(offset)) ptx::store_global(p.operands.address[D] + offset, word);
+      Raw<WIDTH * BYTES> word;
+      if constexpr (ALONG_Y) {
+        Word<Element, WIDTH> column;
+        for (int v = 0; v < WIDTH; ++v) column.at[v] = shared.at(x, y + v);
+        word = bit_cast<Raw<WIDTH * BYTES>>(column);
+      } else {
+        word = reinterpret_cast<Raw<WIDTH * BYTES>&>(shared.at(x, y));
+      }
+      ptx::store_global(p.operands.address[D] + offset, word, exists(offset));
     }
   }
 

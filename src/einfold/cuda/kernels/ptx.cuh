@@ -13,6 +13,8 @@ DEVICE u32 block_count() { return gridDim.x; }
 // A value that all lanes of the warp share. Telling the compiler so lets it use uniform registers.
 DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
+DEVICE i32 from_lane(i32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
+
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 template <int ID, int THREADS> DEVICE void sync_team() { asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory"); }
@@ -36,6 +38,9 @@ DEVICE char* shared_memory() {
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The same pointer, kept in a register by a whole warp. ptxas would otherwise ask the hardware again at each use.
+DEVICE char* held(char* shared) { return static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(shared)))); }
 
 // Orders ordinary accesses to shared memory before those of wgmma and TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -105,14 +110,17 @@ DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5],
                  "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(u16(3)) : "memory");
 }
 
-// Writes a word to global memory with one instruction.
-template <class T> DEVICE void store_global(char* to, T word) {
-  if constexpr (sizeof(T) == 16) {
-    auto halves = bit_cast<Word<u64, 2>>(word);
-    asm volatile("st.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(halves.at[0]), "l"(halves.at[1]) : "memory");
-  } else {
-    *reinterpret_cast<T*>(to) = word;
-  }
+// Writes a raw word to global memory if `valid`, with one instruction and no branch.
+#define STORE_IF(INSTRUCTION, ...)                                                       \
+  asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %1, 0; @valid " INSTRUCTION "; }" \
+               ::"l"(to), "r"(u32(valid)), __VA_ARGS__ : "memory")
+template <class T> DEVICE void store_global(char* to, T word, bool valid) {
+  if constexpr (sizeof(T) == 16)
+    STORE_IF("st.global.v4.b32 [%0], {%2, %3, %4, %5}", "r"(word.at[0]), "r"(word.at[1]), "r"(word.at[2]), "r"(word.at[3]));
+  else if constexpr (sizeof(T) == 8) STORE_IF("st.global.v2.b32 [%0], {%2, %3}", "r"(word.at[0]), "r"(word.at[1]));
+  else if constexpr (sizeof(T) == 4) STORE_IF("st.global.b32 [%0], %2", "r"(word.at[0]));
+  else if constexpr (sizeof(T) == 2) STORE_IF("st.global.b16 [%0], %2", "h"(word));
+  else STORE_IF("st.global.b8 [%0], %2", "h"(u16(word)));
 }
 
 // Numbers

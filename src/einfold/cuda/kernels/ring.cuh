@@ -6,30 +6,31 @@ namespace einfold {
 
 struct RingPlace { u32 buffers, buffer_bytes, data_at, barriers_at; };
 
+DEVICE void init_ring(const RingPlace& place, u32 arrivals_to_fill, u32 arrivals_to_empty) {
+  u64* barriers = reinterpret_cast<u64*>(ptx::shared_memory() + place.barriers_at);
+  if (ptx::thread_index() < 2 * place.buffers)
+    ptx::barrier_init(barriers + ptx::thread_index(), ptx::thread_index() % 2 ? arrivals_to_empty : arrivals_to_fill);
+}
+
 // One thread's way round the ring.
 struct Ring {
   const RingPlace& place;
+  char* shared = ptx::held(ptx::shared_memory());
   u32 index = 0, lap = 0;
 
   DEVICE explicit Ring(const RingPlace& place) : place(place) {}
 
-  DEVICE char* data() const { return ptx::shared_memory() + place.data_at + index * place.buffer_bytes; }
-  DEVICE u64* full() const { return reinterpret_cast<u64*>(ptx::shared_memory() + place.barriers_at) + 2 * index; }
-  DEVICE u64* empty() const { return full() + 1; }
+  DEVICE char* data() const { return shared + (place.data_at + index * place.buffer_bytes); }
+  DEVICE u64* barriers(u32 buffer) const { return reinterpret_cast<u64*>(shared + (place.barriers_at + 16 * buffer)); }
+  DEVICE u64* full() const { return barriers(index); }
+  DEVICE u64* empty() const { return barriers(index) + 1; }
+  DEVICE u64* previous_empty() const { return barriers((index ? index : place.buffers) - 1) + 1; }
 
   DEVICE void wait_until_full() const { ptx::wait(full(), lap); }
   DEVICE void wait_until_empty() const { ptx::wait(empty(), lap ^ 1); }  // passes at once on the first lap
 
   DEVICE void advance() {
     if (++index == place.buffers) index = 0, lap ^= 1;
-  }
-
-  DEVICE void init(u32 arrivals_to_fill, u32 arrivals_to_empty) {
-#pragma unroll 1
-    for (; !lap; advance()) {
-      ptx::barrier_init(full(), arrivals_to_fill);
-      ptx::barrier_init(empty(), arrivals_to_empty);
-    }
   }
 };
 

@@ -4,11 +4,10 @@
 
 namespace einfold {
 
-// One digit of a tile's number, and how far it moves the box along one dimension of the map.
-struct Digit {
-  Divisor count;
-  u32 dimension;
-  i32 step;
+// Every `period` tiles, the box moves by `jump` in the map.
+struct Move {
+  Divisor period;
+  i32 jump[5];
 };
 
 // A tile is one box of the map, or several: a box is no wider than the swizzle, and a pair of blocks share the boxes.
@@ -17,54 +16,59 @@ struct Box { u16 at[5], shared_at; };  // shared_at counts 16 bytes
 struct TmaParams {
   TensorMap map;
   u32 boxes, tile_bytes, multicast;
-  u32 row_digits_end, k_digits_end, l_digits_end;
-  Digit digits[10];
+  u32 row_moves_end, k_moves_end, l_moves_end;
+  Move moves[10];
   Box box[16];
 };
 
 template <Role ROLE> struct Tma {
   using Params = TmaParams;
+  static constexpr Role OPERAND = ROLE;
   static constexpr int ARRIVALS = 1;
   static constexpr bool GATHERS = false;
 
   const Params& p;
-  bool drives, has_box;
-  u32 shared_at;
-  i32 box_at[5], tile_at[5], at[5];
+  u32 lane = ptx::thread_index() % WARP, shared_at, first_located_k = 1u << 31;
+  bool drives = ptx::uniform(ptx::thread_index() / WARP) == ROLE, has_box;
+  i32 box_at[5], tile_at[5], k_at[5], at[5];  // each lane has one box, and locates one of the next 32 k-tiles
 
   DEVICE Tma(const Params& p, const Tensors&, const Scheduler& scheduler) : p(p) {
-    u32 lane = ptx::thread_index() % WARP, mine = p.multicast ? 2 * lane + scheduler.rank() : lane;
-    drives = ptx::uniform(ptx::thread_index() / WARP) == ROLE;
+    if (drives && lane == 0) ptx::prefetch_map(&p.map);
+    u32 mine = p.multicast ? 2 * lane + scheduler.rank() : lane;
     has_box = mine < p.boxes;
     const Box& box = p.box[has_box ? mine : 0];
     shared_at = 16 * box.shared_at;
     for (int d = 0; d < 5; ++d) box_at[d] = box.at[d];
-    if (drives && lane == 0) ptx::prefetch_map(&p.map);
   }
 
-  DEVICE void move(i32 (&to)[5], const i32 (&from)[5], u32 first_digit, u32 end_digit, u32 tile) const {
-    for (int d = 0; d < 5; ++d) to[d] = from[d];
+  DEVICE void move(i32 (&corner)[5], u32 first_move, u32 end_move, u32 tile) const {
 #pragma unroll 1
-    for (u32 i = first_digit; i < end_digit; ++i) {
-      const Digit& digit = p.digits[i];
-      i32 distance = i32(digit.count.take_from(tile)) * digit.step;
-      for (u32 d = 0; d < 5; ++d) to[d] += digit.dimension == d ? distance : 0;
+    for (u32 i = first_move; i < end_move; ++i) {
+      u32 count = p.moves[i].period.quotient(tile);
+      for (int d = 0; d < 5; ++d) corner[d] += count * p.moves[i].jump[d];
     }
   }
 
   DEVICE void begin(const Work& work) {
     if (!drives) return;
-    move(tile_at, box_at, 0, p.row_digits_end, ROLE == A ? work.m : work.n);
-    move(tile_at, tile_at, p.k_digits_end, p.l_digits_end, work.l);
+    for (int d = 0; d < 5; ++d) tile_at[d] = box_at[d];
+    move(tile_at, 0, p.row_moves_end, ROLE == A ? work.m : work.n);
+    move(tile_at, p.k_moves_end, p.l_moves_end, work.l);
   }
 
   DEVICE void seek(u32 k) {
-    if (drives) move(at, tile_at, p.row_digits_end, p.k_digits_end, k);
+    if (!drives) return;
+    if (k - first_located_k >= WARP) {
+      first_located_k = k;
+      for (int d = 0; d < 5; ++d) k_at[d] = 0;
+      move(k_at, p.row_moves_end, p.k_moves_end, k + lane);
+    }
+    for (int d = 0; d < 5; ++d) at[d] = tile_at[d] + ptx::from_lane(k_at[d], k - first_located_k);
   }
 
   DEVICE void load(char* tile, u64* full) const {
     if (!drives) return;
-    if (ptx::thread_index() % WARP == 0) ptx::arrive_expecting(full, p.tile_bytes);
+    if (lane == 0) ptx::arrive_expecting(full, p.tile_bytes);
     ptx::sync_warp();
     if (!has_box) return;
     if (p.multicast) ptx::copy_box_to_pair(tile + shared_at, &p.map, at, full);

@@ -16,6 +16,12 @@ template <class Element_, int ROWS_, int DEPTH_, bool K_MAJOR_, int WIDTH> struc
     u32 byte = place * sizeof(Element), plain = byte / WIDTH * SLAB + line * WIDTH + byte % WIDTH;
     return plain ^ (plain >> 3 & (WIDTH - 16));
   }
+
+  // The move must share no bits with the line and place it starts from. Then all but a few of its bits are a constant.
+  DEVICE static char* moved(char* tile, u32 from, u32 lines, u32 places) {
+    u32 by = at(lines, places), swizzled = by & (WIDTH - 16);
+    return tile + (from ^ swizzled) + (by - swizzled);
+  }
 };
 
 // How wgmma finds one operand in a stage. Distances count 16 bytes, as a descriptor's address does.
@@ -41,12 +47,9 @@ template <class Element, int ROWS_, int COLUMNS_, int DEPTH, bool A_K_MAJOR, boo
   DEVICE static void run(Sums& sums, const Params& p, const Tensors&, const Scheduler& scheduler, const Work& work,
                          Ring& stages, u32 warp) {
     // A block's producer may write into its partner's stage, so both hear that a stage is free.
-    auto release = [&](u64* empty) {
-      u32 lane = ptx::thread_index() % WARP;
-      if (lane < scheduler.cluster_size()) ptx::arrive_in_block(empty, lane);
-    };
+    u32 lane = ptx::thread_index() % WARP;
+    bool releases = lane < scheduler.cluster_size();
     u64 my_rows = p.a.descriptor + warp / 4 * ROW_BLOCKS * p.a.next_64_rows;
-    u64* in_use = nullptr;
 #pragma unroll 1
     for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
       stages.wait_until_full();
@@ -62,11 +65,10 @@ template <class Element, int ROWS_, int COLUMNS_, int DEPTH, bool A_K_MAJOR, boo
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      if (k != work.first_k) release(in_use);
-      in_use = stages.empty();
+      if (releases && k != work.first_k) ptx::arrive_in_block(stages.previous_empty(), lane);
     }
     ptx::wgmma_wait<0>();
-    release(in_use);
+    if (releases) ptx::arrive_in_block(stages.previous_empty(), lane);
 #pragma unroll
     for (int v = 0; v < ROW_BLOCKS * COLUMN_BLOCKS * 4; ++v)
       ptx::pin(sums[v / 4 / COLUMN_BLOCKS][v / 4 % COLUMN_BLOCKS][v % 4]);

@@ -32,7 +32,8 @@ def seconds(design: Design, gpu: Gpu) -> float:
     fabric = a.fabric_cycles / design.cluster[1] + b.fabric_cycles / design.cluster[0]
     issue = max(a.issue_cycles, b.issue_cycles) if a.boxes and b.boxes else a.issue_cycles + b.issue_cycles
     products = design.family.cycles(rows, columns, design.k.size) + PER_STAGE
-    stage = overlapped(products, fabric, issue, LEAST_PER_STAGE, LOAD_LATENCY / design.shared.stages)
+    round_trip = (LOAD_LATENCY + fabric + products * (1.3 if design.family.has_tma else 1)) / design.shared.stages
+    stage = max(overlapped(products, fabric, issue, LEAST_PER_STAGE), round_trip)
 
     store = design.store.cycles * staged_size / problem.d.dtype.size * (128 / design.storer_threads) ** 0.5
     staging = rows * columns * max(staged_size, 2 if design.store.lines_are_rows else 4) / 100

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from ...dtypes import DType
@@ -12,7 +13,7 @@ from .tiling import Tiling
 
 MAX_INDEX = 2**31 - 1  # the most that a Divisor can divide
 MAX_AXES, MAX_MODES, MAX_GENERAL_MODES = 12, 48, 64
-MAX_DIGITS, MAX_BOXES, MAX_ROW_DIGITS = 10, 16, 4
+MAX_MOVES, MAX_BOXES, MAX_ROW_DIGITS = 10, 16, 4
 MAP_ALIGNMENT = 64
 
 
@@ -26,10 +27,10 @@ def u32s(names: str) -> dict[str, Any]:
 
 Divisor = struct("Divisor", **u32s("value multiplier shift"))
 Operands = struct("Operands", address=c_uint64 * 4, alpha=c_uint64 * 2, beta=c_uint64 * 2)
-PackedMode = struct("Mode", extent=Divisor, stride=c_int64 * 4)
-PackedAxis = struct("Axis", tile=Divisor, tiles=Divisor, **u32s("extent first_mode end_mode"))
+Carry = struct("Carry", period=Divisor, jump=c_int64 * 4)
+PackedAxis = struct("Axis", tile=Divisor, tiles=Divisor, **u32s("extent first_carry end_carry"), stride=c_int64 * 4)
 Group = struct("Group", **u32s("first_axis end_axis"))
-TileSpace = struct("IndexSpace", axes=PackedAxis * MAX_AXES, modes=PackedMode * MAX_MODES)
+TileSpace = struct("IndexSpace", axes=PackedAxis * MAX_AXES, carries=Carry * MAX_MODES)
 Tensors = struct("Tensors", operands=Operands, conjugate=c_uint32 * 4, groups=Group * 4, space=TileSpace)
 Scheduler = struct(
     "Scheduler",
@@ -38,17 +39,17 @@ Scheduler = struct(
     **u32s("last_band columns k_tiles_per_slice longer_slices"),
 )
 RingPlace = struct("RingPlace", **u32s("buffers buffer_bytes data_at barriers_at"))
-Digit = struct("Digit", count=Divisor, dimension=c_uint32, step=c_int32)
+Move = struct("Move", period=Divisor, jump=c_int32 * 5)
 Box = struct("Box", at=c_uint16 * 5, shared_at=c_uint16)
 TmaParams = struct(
     "TmaParams",
     map=c_uint64 * 16,
-    **u32s("boxes tile_bytes multicast row_digits_end k_digits_end l_digits_end"),
-    digits=Digit * MAX_DIGITS,
+    **u32s("boxes tile_bytes multicast row_moves_end k_moves_end l_moves_end"),
+    moves=Move * MAX_MOVES,
     box=Box * MAX_BOXES,
-    padding=c_uint8 * 32,
+    padding=c_uint8 * 40,
 )
-GatherParams = struct("GatherParams", **u32s("word_bytes tables_at"))
+GatherParams = struct("GatherParams", tables_at=c_uint32)
 Matrix = struct("Matrix", descriptor=c_uint64, next_64_rows=c_uint32, step=c_uint32 * 8)
 WgmmaParams = struct("WgmmaParams", a=Matrix, b=Matrix)
 MmaParams = struct("MmaParams", b_at=c_uint32)
@@ -58,7 +59,8 @@ EpilogueParams = struct(
     chunks=RingPlace,
     **u32s("tables_at word_elements"),
     run_words=Divisor,
-    lines_at_once=c_uint32,
+    lines_at_once=Divisor,
+    runs_at_once=c_uint32,
     slice_stride=c_int64,
     row_digits=RowDigit * MAX_ROW_DIGITS,
 )
@@ -79,7 +81,7 @@ PackParams = struct(
     groups=Group * 2,
     x_tiles=Divisor,
     **u32s("reads_words writes_words writes_along_y"),
-    space=struct("IndexSpace", axes=PackedAxis * 2, modes=PackedMode * MAX_MODES),
+    space=struct("IndexSpace", axes=PackedAxis * 2, carries=Carry * MAX_MODES),
 )
 
 
@@ -109,17 +111,21 @@ def conjugates(problem: Problem) -> tuple[bool, ...]:
 
 def fill_space(params: Any, tilings: Sequence[Tiling], problem: Problem) -> None:
     """Write the tilings into `params.groups` and `params.space`."""
-    axes = modes = 0
+    axes = carries = 0
     for group, tiling in enumerate(tilings):
         params.groups[group] = Group(axes, axes + len(tiling.axes))
         for axis in tiling.axes:
-            params.space.axes[axes] = PackedAxis(
-                divisor(axis.tile), divisor(axis.tiles), axis.extent, modes, modes + len(axis.modes)
-            )
+            first_carry, period = carries, 1
+            for inner, outer in pairwise(axis.modes):
+                period *= inner.extent
+                strides = zip(byte_strides(inner, problem), byte_strides(outer, problem), strict=True)
+                params.space.carries[carries] = Carry(
+                    divisor(period), tuple(to - inner.extent * by for by, to in strides)
+                )
+                carries += 1
+            counts = divisor(axis.tile), divisor(axis.tiles), axis.extent
+            params.space.axes[axes] = PackedAxis(*counts, first_carry, carries, byte_strides(axis.modes[0], problem))
             axes += 1
-            for mode in axis.modes:
-                params.space.modes[modes] = PackedMode(divisor(mode.extent), byte_strides(mode, problem))
-                modes += 1
 
 
 @cache

@@ -14,7 +14,7 @@ from .constraints import Constraints
 from .design import WIDEST_WITH_GATHER, Design, Feed
 from .families import Family
 from .pack import Packing
-from .tiling import Tiling, by_stride, ceil_div
+from .tiling import WORD_BYTES, Tiling, by_stride, ceil_div
 from .tma import WORD_ELEMENTS, Boxes, spans_of
 
 _ENOUGH_OUTLINES = 8
@@ -88,7 +88,7 @@ class Side:
         ]
 
     def pack_choices(self) -> Iterator[tuple[bool, bool]]:
-        may_pack = self.family.has_tma and self.constraints.workspace_limit > 0
+        may_pack = self.constraints.workspace_limit > 0
         return product(*[(False, True) if may_pack else (False,)] * 2)  # type: ignore[return-value]
 
     def refine(self, outline: Outline) -> Scored:
@@ -119,11 +119,8 @@ class Side:
 
     def _feed(self, role: Role, rows: Tiling, k: Tiling, packed: bool) -> Feed:
         problem = self.problem
-        if packed:
-            packing = Packing.choose(role, rows, k, self.batch)
-            fits = packing.bytes < params.MAX_INDEX * 2
-            if fits and (boxes := Boxes.find(*packing.spans(), rows.size, k.size)):
-                return Feed(traffic.tma_load(problem, role, rows, k, boxes), packing, packing.bytes)
+        if packed and (feed := self._packed_feed(role, rows, k)):
+            return feed
         element = problem.element(role)
         if self.family.has_tma and element and element.alignment >= WORD_ELEMENTS * element.dtype.size:
             row_spans, k_spans, batch_spans = (self.spans(tiling, role) for tiling in (rows, k, self.batch))
@@ -131,6 +128,19 @@ class Side:
             if is_box and (boxes := Boxes.find(row_spans, k_spans, batch_spans, rows.size, k.size)):
                 return Feed(traffic.tma_load(problem, role, rows, k, boxes))
         return Feed(traffic.gather_load(problem, role, rows, k, self.family))
+
+    def _packed_feed(self, role: Role, rows: Tiling, k: Tiling) -> Feed | None:
+        size = self.problem.dtype(role).size
+        # A gather would read the padding at the end of a line, which is harmless in a row but not in K.
+        packing = Packing(role, size, rows, k, self.batch, self.family.has_tma and Packing.suits_k_major(role, rows, k))
+        if packing.bytes // size > params.MAX_INDEX:
+            return None
+        if self.family.has_tma:
+            boxes = Boxes.find(*packing.spans(), rows.size, k.size)
+            return boxes and Feed(traffic.tma_load(self.problem, role, rows, k, boxes), packing, packing.bytes)
+        if rows.axes and rows.axes[0].tile * size % WORD_BYTES == 0:
+            return Feed(traffic.packed_gather_load(self.problem, role, rows, k), packing, packing.bytes)
+        return None
 
     def _best_schedule(self, m: Tiling, n: Tiling, k: Tiling, packs: tuple[bool, bool], quickly: bool) -> Scored:
         best = _NOTHING
@@ -158,8 +168,9 @@ class Side:
         reads_c = self.problem.c is not None and slices == 1
         tables = shared_memory.epilogue_table_bytes(rows, columns, reads_c)
         tables += sum(shared_memory.gather_table_bytes(load.tile.rows) for load in (a.load, b.load) if not load.boxes)
+        through_l1 = min(a.load.word_bytes, b.load.word_bytes) < WORD_BYTES
         return shared_memory.divide(
-            self.gpu.shared_memory,
+            self.gpu.shared_memory if self.constraints.config.stages or not through_l1 else shared_memory.LEAVING_L1,
             family.tile_bytes(a.load.tile) + family.tile_bytes(b.load.tile),
             tables,
             rows,

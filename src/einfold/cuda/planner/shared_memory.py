@@ -7,6 +7,8 @@ from .tiling import WORD_BYTES, ceil_div, round_up
 
 MAX_STAGES, MAX_CHUNKS, FEWEST_STAGES, ENOUGH_STAGES = 16, 8, 2, 3
 BARRIER_PAIR_BYTES, OFFSET_BYTES, K_TABLE_ENTRIES = 16, 8, 128
+# Words under 16 bytes pass through L1, which shares its memory with us and limits the bytes in flight.
+LEAVING_L1 = 163 * 1024
 _CHUNK_BYTES, _WHOLE_TILE_BYTES = 32 * 1024, 48 * 1024
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ...dtypes import DType
-from ...problem import Element, Mode, Modes, Problem, size
+from ...problem import Element, Mode, Problem, size
 from .tiling import WORD_BYTES, by_stride, round_up
 
 
@@ -32,13 +32,7 @@ class Split:
         return modes
 
     def first_pass(self) -> Problem:
-        problem, partial = self.problem, self.partial_modes()
-
-        def group(modes: Modes) -> Modes:
-            return tuple(partial[mode] for mode in modes)
-
-        m, n, l = group(problem.m), group(problem.n), group(problem.l)
-        return replace(problem, m=m, n=n, l=l, c=None, d=Element(self.sum), scalar=self.sum)
+        return replace(self.problem.with_modes(self.partial_modes()), c=None, d=Element(self.sum), scalar=self.sum)
 
     def second_pass(self) -> Problem:
         partial = self.partial_modes()

@@ -29,6 +29,7 @@ def schedule(design: Design, gpu: Gpu) -> Schedule:
         notes.append(f"{callers[role].upper()}: {_describe_feed(feed)}")
 
     a, b = operands
+    design = _reading_copies(design)
     c = Place("c") if design.problem.c else None
     if split := design.split:
         partials = Place("workspace", partials_at)
@@ -55,6 +56,19 @@ def _describe_feed(feed: Feed) -> str:
     producer = "TMA" if load.boxes else f"gather of {load.word_bytes}-byte words"
     packed = f"packed ({feed.packed_bytes:,} bytes), then " if feed.packing else ""
     return f"{packed}{producer}, {'K' if load.tile.k_major else 'MN'}-major"
+
+
+def _reading_copies(design: Design) -> Design:
+    """The design with each packed operand's strides changed to its copy's."""
+    problem = design.problem
+    modes = {mode: mode for mode in problem.kept + problem.k}
+    for feed in design.a, design.b:
+        if packing := feed.packing:
+            for mode, stride in packing.strides().items():
+                modes[mode] = modes[mode].with_stride(packing.role, stride)
+    m, n, k, l = (tiling.with_modes(modes) for tiling in (design.m, design.n, design.k, design.l))
+    store = design.store._replace(staged_rows=design.store.staged_rows.with_modes(modes))
+    return replace(design, problem=problem.with_modes(modes), m=m, n=n, k=k, l=l, store=store)
 
 
 def _writing_partials(design: Design) -> Design:
@@ -92,9 +106,9 @@ def _contraction(
             member, maps[len(members)] = load.boxes.encode(sharers > 1, place)
             producers.append(template("Tma", role))
         else:
-            member = params.GatherParams(load.word_bytes, tables_at)
+            member = params.GatherParams(tables_at)
             tables_at += shared_memory.gather_table_bytes(load.tile.rows)
-            producers.append(template("Gather", role, family.tile_type(load.tile)))
+            producers.append(template("Gather", role, family.tile_type(load.tile), load.word_bytes))
         members.append(member)
 
     data, offsets = params.lay_out(members)
@@ -134,15 +148,19 @@ def _epilogue(design: Design, slice_bytes: int) -> Any:
     store, shared, problem = design.store, design.shared, design.problem
     word = min(store.word, 8, WORD_BYTES // _widest_element(problem, design))
     line = shared.chunk_columns if store.lines_are_rows else design.m.size
-    run_words = min(store.run_positions or line, line) // word
-    while run_words > design.storer_threads:
+    threads, run_words = design.storer_threads, min(store.run_positions or line, line) // word
+    while run_words > threads:
         run_words = ceil_div(run_words, 2)
+    # A short run that carries on in the next line goes down a few lines, and the other threads take other runs.
+    runs = max(min(line // word // run_words, threads // (8 * run_words)), 1)
+    lines = threads // (run_words * runs)
     return params.EpilogueParams(
         params.RingPlace(shared.chunks, shared.chunk_bytes, shared.chunks_at, shared.chunk_barriers_at),
         shared.tables_at,
         word,
         divisor(run_words),
-        design.storer_threads // run_words,
+        divisor(lines if runs == 1 else 1 << lines.bit_length() - 1),
+        runs,
         slice_bytes,
         _row_digits(design.m, store.staged_rows),
     )

@@ -1,8 +1,10 @@
 """Whether TMA can load an operand's tiles, and with what map."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
+from operator import sub
 from typing import Any, NamedTuple
 
 from ...problem import Role, size
@@ -62,6 +64,12 @@ class Boxes:
         line = k if k_major else rows
         if not line or line[0].stride != 1 or line[0].tile % WORD_ELEMENTS or prod(span.tile for span in k) != depth:
             return None
+        first, slab = line[0], gcd(line[0].tile, WIDEST_SWIZZLE_ELEMENTS)
+        if first.tile > slab and first.extent % slab == 0 and sum(span.tile > 1 for span in spans) < CARRY:
+            # A dimension of its own for the slabs lets one box hold them all.
+            line = (Span(slab, 1, slab), Span(first.extent // slab, slab, first.tile // slab), *line[1:])
+            rows, k = (rows, line) if k_major else (line, k)
+            spans = rows + k + batch
         others = [span for span in spans if span is not line[0]]
         boxes = cls(rows, k, batch, k_major, row_count if k_major else depth)
         fits = (
@@ -69,7 +77,7 @@ class Boxes:
             and sum(span.tile > 1 for span in spans) <= CARRY
             and sum((span.extent - 1) * span.stride for span in spans) // WORD_ELEMENTS < params.MAX_INDEX
             and all(span.stride * ELEMENT_BYTES < 2**40 for span in others)
-            and len(spans) <= params.MAX_DIGITS
+            and len(spans) <= params.MAX_MOVES
             and boxes.count <= params.MAX_BOXES
         )
         return boxes if fits else None
@@ -85,6 +93,16 @@ class Boxes:
     @property
     def slab_elements(self) -> int:
         return gcd((self.k if self.k_major else self.rows)[0].tile, WIDEST_SWIZZLE_ELEMENTS)
+
+    @property
+    def run_elements(self) -> int:
+        """The contiguous elements of a tile, over all its slabs."""
+        run = 1
+        for span in self.along:
+            if span.stride != run:
+                break
+            run *= min(span.tile, span.extent)
+        return run
 
     @property
     def width(self) -> int:
@@ -107,20 +125,15 @@ class Boxes:
         for index, (corner, shared_at) in enumerate(corners):
             packed.box[index] = params.Box(corner, shared_at // 16)
 
-        digits, ends, carried = [], [], 0
+        moves, ends = [], []
         for spans in self.rows, self.k, self.batch:
-            for span in spans:
-                if span.tile > 1:
-                    dimension, step = next(i for i, each in enumerate(dimensions) if each is span), span.tile
-                else:
-                    dimension, step = CARRY, span.stride // WORD_ELEMENTS
-                    carried += (span.extent - 1) * step
-                if span.extent > span.tile:
-                    digits.append(params.Digit(params.divisor(ceil_div(span.extent, span.tile)), dimension, step))
-            ends.append(len(digits))
-        packed.digits[: len(digits)] = digits
-        packed.row_digits_end, packed.k_digits_end, packed.l_digits_end = ends
+            moves += _moves(spans, dimensions)
+            ends.append(len(moves))
+        packed.moves[: len(moves)] = moves
+        packed.row_moves_end, packed.k_moves_end, packed.l_moves_end = ends
 
+        untiled = [span for span in self.rows + self.k + self.batch if span.tile == 1]
+        carried = sum((span.extent - 1) * span.stride for span in untiled) // WORD_ELEMENTS
         unused = (Span(1, WORD_ELEMENTS, 1),) * (CARRY - len(dimensions))
         dimensions += (*unused, Span(carried + 1, WORD_ELEMENTS, 1))
         return packed, TensorMap(
@@ -145,3 +158,14 @@ class Boxes:
             box[-1] //= 2
             return box, [((), 0), ((*[0] * (len(box) - 1), box[-1]), half_bytes)]
         return box, [((), 0)]
+
+
+def _moves(spans: Spans, dimensions: Spans) -> Iterator[Any]:
+    """Each span's step through the map, less the way back for the span before it, which has just wrapped."""
+    period, way_back = 1, [0] * (CARRY + 1)
+    for span in spans:
+        if (count := ceil_div(span.extent, span.tile)) > 1:
+            step = [span.tile * (span is dimension) for dimension in dimensions] + [0] * (CARRY - len(dimensions))
+            step.append(span.stride // WORD_ELEMENTS if span.tile == 1 else 0)
+            yield params.Move(params.divisor(period), tuple(map(sub, step, way_back)))
+            period, way_back = period * count, [distance * count for distance in step]

@@ -12,8 +12,8 @@ from .tma import Boxes
 WARP, SECTOR_BYTES = 32, 32
 
 # Cycles, fitted to timings on an H100.
-LOAD_PER_BYTE, LOAD_PER_RUN = 1 / 30, 1.8
-STORE_PER_BYTE, STORE_PER_RUN = 1 / 24, 3.0
+LOAD_PER_BYTE, LOAD_PER_RUN = 1 / 45, 1.5
+STORE_PER_BYTE, STORE_PER_RUN, PER_PART_SECTOR = 1 / 24, 3.0, 6.0
 PER_BOX, PER_ASYNC_COPY, PER_REGISTER_COPY, PER_STORE = 40, 10, 40, 16
 
 
@@ -43,8 +43,7 @@ def _fabric_cycles(total_bytes: float, run_bytes: float, word_bytes: int, per_by
 
 def tma_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, boxes: Boxes) -> Load:
     dtype = problem.dtype(role)
-    line = boxes.along[0]
-    run_bytes = min(line.tile, line.extent) * dtype.size
+    run_bytes = boxes.run_elements * dtype.size
     request_bytes = min(run_bytes, boxes.width)
     fabric = _fabric_cycles(rows.used * k.used * dtype.size, request_bytes, WORD_BYTES, LOAD_PER_BYTE, LOAD_PER_RUN)
     tile = SharedTile(dtype, rows.size, k.size, boxes.k_major, boxes.width)
@@ -71,6 +70,15 @@ def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: F
     return min(along(k, True), along(rows, False), key=lambda load: load.fabric_cycles + load.issue_cycles)
 
 
+def packed_gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling) -> Load:
+    """From a copy that is contiguous along the rows, in whole words."""
+    dtype, first = problem.dtype(role), rows.axes[0]
+    run_bytes, tile = min(first.tile, first.extent) * dtype.size, SharedTile(dtype, rows.size, k.size, False, 0)
+    fabric = _fabric_cycles(rows.used * k.used * dtype.size, run_bytes, WORD_BYTES, LOAD_PER_BYTE, LOAD_PER_RUN)
+    copies = rows.size * k.size * dtype.size / WORD_BYTES / WARP
+    return Load(tile, None, WORD_BYTES, run_bytes, fabric, copies * PER_ASYNC_COPY)
+
+
 def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = None) -> Store:
     """The cheaper way to stage and store a tile, unless `lines_are_rows` says which."""
     size = problem.d.dtype.size
@@ -84,6 +92,8 @@ def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = 
             if run == whole <= WARP * word and first.tile % whole == 0 and onward > 1:
                 run, run_positions = run * onward, whole
         fabric = _fabric_cycles(m.used * n.used * size, run * size, word * size, STORE_PER_BYTE, STORE_PER_RUN)
+        if run * size % SECTOR_BYTES:
+            fabric += m.used * n.used / run * PER_PART_SECTOR
         issue = m.size * n.size / word / WARP * PER_STORE
         return Store(lines_are_rows, m if lines_are_rows else line, word, run_positions, run * size, max(fabric, issue))
 
