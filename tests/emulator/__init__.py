@@ -1,7 +1,7 @@
 """A Hopper GPU on the host, for the shipped kernel source.
 
 `host/ptx.cuh` takes the place of the kernels' own, and calls the machine in `runtime/`. It checks indexing, layouts,
-alignment and barriers. It knows nothing of speed, registers or memory ordering, so it cannot miss a proxy fence.
+alignment and barriers. It knows nothing of speed, registers or memory ordering, so a missing proxy fence goes unseen.
 
 With EINFOLD_EMULATOR_SANITIZE=1 everything is built with AddressSanitizer, which Python must then preload:
 `sanitizing_environment()` sets both.

@@ -24,7 +24,9 @@ def sanitized_python(*arguments):
 
 
 def test_the_kernels_stay_inside_their_buffers():
-    result = sanitized_python("-m", "pytest", "-q", "--capture=no", "-p", "no:cacheprovider", "-m", "not gpu", *TESTS)
+    result = sanitized_python(
+        "-m", "pytest", "-q", "--capture=no", "-x", "-p", "no:cacheprovider", "-m", "not gpu", *TESTS
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -12,13 +12,16 @@ from einfold.cuda.launcher import Launcher
 
 SHARED_BYTES = 4000
 MAP = TensorMap(
-    Place("a"), (64, 8, 1, 1, 1), (128, 16, 16, 16), (64, 8, 1, 1, 1), swizzle=128, promotion=128, params_offset=64
+    Place("a"), (64, 8, 1, 1, 1), (128, 16, 16, 16), (64, 8, 1, 1, 1), swizzle=128, promotion=128, params_offset=256
 )
 DATA = np.arange(512, dtype=np.uint16)
 
 PROBE = """
 struct Probe {
-  struct Params { Operands operands; TensorMap map; };
+  struct Params {
+    union { Operands operands; char room[256]; };
+    TensorMap map;
+  };
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
 
   static void run(const Params& p) {
@@ -47,7 +50,7 @@ class InlineKernel(Kernel):
 def run(body, tensor_map=MAP, **changes):
     """What the kernel wrote to `out`."""
     places = Place("a"), None, None, Place("d")
-    launch = Launch(InlineKernel("", body), bytes(192), places, dtypes.float32, False, 1, 128, SHARED_BYTES)
+    launch = Launch(InlineKernel("", body), bytes(384), places, dtypes.float32, False, 1, 128, SHARED_BYTES)
     schedule = Schedule((replace(launch, maps=(tensor_map,), **changes),), 0, ())
     out = np.zeros(512, np.uint16)
     Launcher(schedule, Emulator())(DATA.ctypes.data, 0, 0, out.ctypes.data, 0, 1, 0, 0)
@@ -75,7 +78,7 @@ def load_box(to="shared", at="", expected_bytes=1024):
         ("arrive_in_block(barrier, 1);", "no block of rank 1"),
         ("*reinterpret_cast<Word<u16, 8>*>(shared + 8) = {};", "misaligned word"),
         ("copy_async<8>(shared, in + 4, true);", "misaligned cp.async source"),
-        ("store_global(in + 8, Word<u16, 8>{});", "misaligned store"),
+        ("store_global(in + 2, u32(0), true);", "misaligned store"),
         ("*out = p.operands.address[B][64];", "illegal address"),
         ("uniform(thread);", "differs between lanes"),
         ("if (thread % 2) sync_warp(); else uniform(0);", "the warp diverges"),
@@ -88,9 +91,9 @@ def test_a_mistake_raises(body, complaint):
 
 
 def test_arrival_at_a_block_that_has_exited():
-    outlive_block_0 = f"if (block_index() == 0) return; {load_box()} wait(barrier, 0);"
-    with pytest.raises(Fault, match="block 0 has exited"):
-        run(outlive_block_0 + "arrive_in_block(barrier, 0);", blocks=2, cluster=2)
+    outlive_block_1 = f"if (block_index() == 1) return; {load_box()} wait(barrier, 0);"
+    with pytest.raises(Fault, match="block 1 has exited"):
+        run(outlive_block_1 + "arrive_in_block(barrier, 1);", blocks=2, cluster=2)
 
 
 def test_threads_that_have_exited_count_at_the_cluster_barrier():

@@ -14,7 +14,8 @@ from einfold.cuda.gpu import H100
 from einfold.errors import CudaError
 
 EXTENTS = {"m": 512, "n": 512, "k": 512}
-UNALIGNED = Tensor("float16", offset=1)
+UNALIGNED = Tensor("float16", offset=1)  # moves through registers
+HALF_ALIGNED = Tensor("float16", offset=4)
 
 
 def plan(*tensors, tile=None, extents=EXTENTS, gpu=H100, workspace_limit=0):
@@ -48,7 +49,7 @@ def ptx_of(launch):
             ["wgmma.mma_async.sync.aligned.m64n", "k16.f32.bf16.bf16", "cp.async.bulk.tensor"],
         ),
         (["bfloat16", None, "float32"], (256, 96, 64), ["m64n96k16.f32.bf16.bf16", "cp.async.bulk.tensor"]),
-        ([UNALIGNED, UNALIGNED], (128, 192, 64), ["m64n192k16.f32.f16.f16", "cp.async.cg"]),
+        ([UNALIGNED, HALF_ALIGNED], (128, 192, 64), ["m64n192k16.f32.f16.f16", "cp.async.ca"]),
         (["float64"], (128, 128, 16), ["mma.sync.aligned.m16n8k8.row.col.f64", "cp.async.cg"]),
         (["float32"], (256, 64, 32), ["mma.sync.aligned.m16n8k8.row.col.f64"]),
         (["complex128"], (128, 64, 16), ["mma.sync.aligned.m16n8k8.row.col.f64"]),
@@ -64,7 +65,7 @@ def test_the_largest_tiles_use_tensor_cores_and_spill_nothing(tensors, tile, ins
 
 def test_the_packing_kernel_spills_nothing():
     schedule = plan(UNALIGNED, tile=(128, 224, 64), workspace_limit=None)
-    assert schedule.launches[0].kernel.instantiation == "Pack"
+    assert schedule.launches[0].kernel.instantiation.startswith("Pack")
     compile_cleanly(schedule.launches[0])
 
 

@@ -12,8 +12,6 @@ from views import Tensor
 from einfold.config import Config
 from einfold.profiler import suite
 
-pytestmark = on_every_device
-
 # Each group's labels, and the most elements that it may have.
 GROUPS = {"m": ("abc", 400), "n": ("ijh", 150), "k": ("pqr", 200), "l": ("xy", 4)}
 LONGEST_MODE = {1: 400, 2: 40, 3: 12}  # by the modes in its group
@@ -61,6 +59,7 @@ def contractions(draw, dtype, with_c=False, shrink=1):
     }
 
 
+@on_every_device
 @settings(max_examples=150)
 @given(contractions("bfloat16"), st.sampled_from([(1, 1), (2, 1), (1, 2)]), st.sampled_from([2, 3, None]))
 def test_wgmma(device, contraction, cluster, stages):
@@ -68,6 +67,7 @@ def test_wgmma(device, contraction, cluster, stages):
     assert_plan_has(check(device, **contraction, config=config, workspace_limit=0), "Wgmma<")
 
 
+@on_every_device
 @settings(max_examples=60)
 @given(contractions("bfloat16"))
 def test_packing(device, contraction):
@@ -76,12 +76,14 @@ def test_packing(device, contraction):
     assert_plan_has(check(device, **contraction, config=Config(tile=(128, 224, 64), split_k=1)), "A: packed")
 
 
+@on_every_device
 @settings(max_examples=100)
 @given(contractions("float64", with_c=True), st.sampled_from([1, 1, 2, 3]))
 def test_mma(device, contraction, slices):
     assert_plan_has(check(device, **contraction, config=Config(tile=TILES["float64"], split_k=slices)), "Mma<")
 
 
+@on_every_device
 @settings(max_examples=150)
 @given(contractions("int32", with_c=True, shrink=2), st.sampled_from([None, 1, 3]))
 def test_general(device, contraction, slices):
@@ -101,7 +103,8 @@ def shrunk(case):
 
 @on_both_families
 @pytest.mark.parametrize("case", SUITE_CASES.values(), ids=lambda case: case.name)
-def test_the_suites_patterns(device, dtype, case):
+def test_the_suites_patterns(dtype, case):
+    """On a GPU, `einfold bench` checks these at full size."""
     config = Config(tile=TILES[dtype])
-    schedule = check(device, case.equation, shrunk(case), dtype, config=config, workspace_limit=0)
+    schedule = check("emulator", case.equation, shrunk(case), dtype, config=config, workspace_limit=0)
     assert_plan_has(schedule, "Contraction<")

@@ -2,7 +2,17 @@
 
 import pytest
 from devices import on_every_device, open_device
-from harness import IN_PLACE, TILES, Case, assert_plan_has, assert_same_numbers, check, kernels_of, on_both_families
+from harness import (
+    IN_PLACE,
+    MMA_TILE,
+    TILES,
+    Case,
+    assert_plan_has,
+    assert_same_numbers,
+    check,
+    kernels_of,
+    on_both_families,
+)
 from views import Tensor
 
 from einfold.config import Config
@@ -65,6 +75,12 @@ def test_one_operand_is_packed(device, layout):
 def test_an_innermost_batch_mode_is_packed_away(device, batch):
     schedule = check(device, "mki,nki->imn", {"i": batch, "m": 21, "n": 24, "k": 19}, "bfloat16", config=NEEDS_TMA)
     assert_plan_has(schedule, "A: packed", "B: packed")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_wide_elements_are_packed_for_the_gather(device, dtype):
+    extents, config = {"i": 8, "m": 131, "n": 101, "k": 37}, Config(tile=MMA_TILE, split_k=1)
+    assert_plan_has(check(device, "mki,nki->imn", extents, dtype, config=config), "Mma<", "A: packed")
 
 
 def test_interleaved_modes_are_packed(device):

@@ -12,7 +12,7 @@
 
 namespace machine {
 
-constexpr u32 WARP = 32, MAX_CLUSTER = 8, WORD = 16;
+constexpr u32 WARP = 32, WARPGROUP = 128, MAX_CLUSTER = 8, WORD = 16;
 constexpr u32 SHARED_BASE = 1024;  // the address of dynamic shared memory: CUDA keeps the first KiB
 constexpr int POISON = 0xff;       // bytes that make a NaN in every float type
 
@@ -76,6 +76,7 @@ struct Block {
   std::vector<Warp> warps;
   std::array<Waiters, 16> named_barriers;
   std::map<u32, Mbarrier> mbarriers;
+  Waiters ready_laggards;
 };
 
 struct Cluster {
@@ -116,6 +117,6 @@ Mbarrier& mbarrier_in(Block& block, const u64* pointer);
 void count_off(Mbarrier& barrier, int arrivals, int bytes);
 
 // copies.cpp
-bool land_awaited_copies();
+void land_awaited_copies();
 
 }  // namespace machine

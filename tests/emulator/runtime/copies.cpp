@@ -1,5 +1,5 @@
-// cp.async and TMA, at their worst: a copy spoils its destination at once, and lands only when no thread can go on
-// without it. So a missing wait shows as NaN, whether the reader or the writer left it out.
+// cp.async and TMA, at their worst: a copy spoils its destination at once, and lands only once a thread waits
+// for it. So a missing wait shows as NaN, whether the reader or the writer left it out.
 #include <algorithm>
 #include <cstring>
 
@@ -26,11 +26,12 @@ void land(const Word& word) { memcpy(word.to, word.bytes, word.size); }
 
 void land(const Delivery& delivery) {
   for (const Word& word : delivery.box) land(word);
-  for (Thread* copier = delivery.copier; copier && copier->words_landed < delivery.words_issued; ++copier->words_landed) {
+  Thread* copier = delivery.copier;
+  for (; copier && copier->words_landed < delivery.words_issued; ++copier->words_landed) {
     land(copier->words_in_flight.front());
     copier->words_in_flight.pop_front();
   }
-  count_off(*delivery.barrier, delivery.copier ? 1 : 0, delivery.box.size() * WORD);
+  count_off(*delivery.barrier, copier ? 1 : 0, delivery.box.size() * WORD);
 }
 
 // Null when the element is out of bounds.
@@ -89,8 +90,8 @@ void multicast_box(void* to, const void* map, const int* at, u64* barrier, u32 r
     if (rank_mask >> rank & 1) send_box(block_of_rank(rank), to, map, at, barrier);
 }
 
-// Lands copies that a thread is waiting for, oldest first, until one wakes. Returns whether one did.
-bool land_awaited_copies() {
+// Lands copies that a thread is waiting for, oldest first, until one is ready to run.
+void land_awaited_copies() {
   auto& deliveries = cluster.deliveries;
   for (auto delivery = deliveries.begin(); delivery != deliveries.end() && cluster.ready.empty();) {
     if (delivery->barrier->waiters.empty()) {
@@ -100,7 +101,6 @@ bool land_awaited_copies() {
       delivery = deliveries.erase(delivery);
     }
   }
-  return !cluster.ready.empty();
 }
 
 }  // namespace machine

@@ -44,7 +44,10 @@ void barrier_init(u64* barrier, u32 arrivals) {
   self->block->mbarriers[address] = {address, int(arrivals), int(arrivals)};
 }
 
-void arrive(u64* barrier, u32 expected_bytes) { count_off(mbarrier_in(*self->block, barrier), 1, -int(expected_bytes)); }
+void arrive(u64* barrier, u32 expected_bytes) {
+  count_off(mbarrier_in(*self->block, barrier), 1, -int(expected_bytes));
+}
+
 void arrive_in_block(u64* barrier, u32 rank) { count_off(mbarrier_in(block_of_rank(rank), barrier), 1, 0); }
 
 // A thread that sleeps through two phases misses both, as on the GPU.

@@ -68,7 +68,8 @@ void fail_at_address(const void* pointer) {
 }
 
 void expect_aligned(const void* pointer, u64 bytes, const char* what) {
-  if (reinterpret_cast<uintptr_t>(pointer) % bytes) fail("misaligned %s: %p is no multiple of %llu", what, pointer, bytes);
+  if (reinterpret_cast<uintptr_t>(pointer) % bytes)
+    fail("misaligned %s: %p is no multiple of %llu", what, pointer, bytes);
 }
 
 // Kernels are built with -fsanitize=alignment, which calls this in place of its own library.

@@ -1,6 +1,7 @@
 // Runs a launch: one cluster at a time, and in it one thread at a time, each until it has to wait.
 //
-// The thread woken last runs first, so a warp gets as far ahead of the others as the kernel's barriers let it.
+// The thread woken last runs first, so a warp gets as far ahead of the others as the kernel's barriers let it. In most
+// blocks one warpgroup lags, and runs only when nothing else can, so each role of a kernel has its turn at being slow.
 #include <signal.h>
 
 #include <algorithm>
@@ -76,14 +77,26 @@ std::string describe_wait(const Thread& thread) {
   fail("deadlock%s", report.c_str());
 }
 
+bool lags(const Thread& thread) {
+  return thread.index / WARPGROUP == thread.block->index % (cluster.launch.threads / WARPGROUP + 1);
+}
+
+Thread* next_thread() {
+  if (cluster.ready.empty()) land_awaited_copies();
+  Waiters* queue = &cluster.ready;
+  for (u32 rank = cluster.blocks.size(); queue->empty() && rank--;) queue = &cluster.blocks[rank].ready_laggards;
+  if (queue->empty()) fail_in_deadlock();
+  Thread* thread = queue->back();
+  queue->pop_back();
+  return thread;
+}
+
 [[gnu::noipa]] void run_grid() {
   map_shared_memory();
   for (u32 block = 0; block < cluster.launch.blocks; block += cluster.launch.cluster_size) {
     start_cluster(block);
     while (cluster.running) {
-      if (cluster.ready.empty() && !land_awaited_copies()) fail_in_deadlock();
-      self = cluster.ready.back();
-      cluster.ready.pop_back();
+      self = next_thread();
       switch_context(scheduler, self->context);
       self = nullptr;
     }
@@ -124,7 +137,7 @@ void sleep_in(Waiters& waiters, const char* instruction) {
 
 void wake(Waiters& waiters) {
   std::shuffle(waiters.begin(), waiters.end(), cluster.shuffler);
-  cluster.ready.insert(cluster.ready.end(), waiters.begin(), waiters.end());
+  for (Thread* thread : waiters) (lags(*thread) ? thread->block->ready_laggards : cluster.ready).push_back(thread);
   waiters.clear();
 }
 
@@ -135,7 +148,8 @@ void fail(const char* format, ...) {
   vsnprintf(message, sizeof message, format, arguments);
   va_end(arguments);
   failure = message;
-  if (self) failure += " (block " + std::to_string(self->block->index) + ", thread " + std::to_string(self->index) + ")";
+  if (self)
+    failure += " (block " + std::to_string(self->block->index) + ", thread " + std::to_string(self->index) + ")";
   jump_to(caller);
 }
 

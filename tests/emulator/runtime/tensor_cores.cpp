@@ -40,7 +40,8 @@ struct Matrix {
 
   Matrix(u64 descriptor, bool k_major, Half type) : k_major(k_major), type(type) {
     constexpr u32 WIDTHS[] = {WORD, 128, 64, 32};
-    if (descriptor & ~0xc000'3fff'3fff'3fffull) fail("wgmma descriptor %#llx has a base offset or stray bits", descriptor);
+    if (descriptor & ~0xc000'3fff'3fff'3fffull)
+      fail("wgmma descriptor %#llx has a base offset or stray bits", descriptor);
     auto field = [=](int first_bit) { return u32(descriptor >> first_bit & 0x3fff) << 4; };
     start = field(0), leading = field(16), stride = field(32), width = WIDTHS[descriptor >> 62];
   }
