@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 REDUCTIONS = ("parallel",)
+FAMILIES = ("wgmma", "mma.sync", "fma", "streaming", "general")
 
 
 @dataclass(frozen=True, init=False)
@@ -14,6 +15,7 @@ class Config:
 
     `tile` is the sizes of M, N and K, `(128, 128, 64)`, or sizes by label, `{"a": 32, "b": 4, "i": 128, "k": 64}`.
     `cluster` is the blocks along M and N that share their loads: `(1, 1)`, `(2, 1)` or `(1, 2)`.
+    `family` is the kind of kernel, one of FAMILIES.
     """
 
     tile: tuple[int, ...] | None
@@ -22,6 +24,7 @@ class Config:
     stages: int | None
     split_k: int | None
     reduction: str | None
+    family: str | None
 
     def __init__(
         self,
@@ -31,9 +34,8 @@ class Config:
         stages: int | None = None,
         split_k: int | None = None,
         reduction: str | None = None,
+        family: str | None = None,
     ) -> None:
-        if reduction is not None and reduction not in REDUCTIONS:
-            raise ValueError(f"Config reduction must be one of {REDUCTIONS}, not {reduction!r}.")
         by_label = None
         if isinstance(tile, Mapping):
             by_label = tuple((label, _positive(f"tile[{label!r}]", size)) for label, size in tile.items())
@@ -44,15 +46,27 @@ class Config:
             "cluster": None if cluster is None else _sizes("cluster", cluster, "MN"),
             "stages": None if stages is None else _positive("stages", stages),
             "split_k": None if split_k is None else _positive("split_k", split_k),
-            "reduction": reduction,
+            "reduction": _one_of(REDUCTIONS, "reduction", reduction),
+            "family": _one_of(FAMILIES, "family", family),
         }
         vars(self).update(fields)
+
+    @property
+    def shapes_tiles(self) -> bool:
+        """Whether it asks for something that only the tiled kernel has."""
+        return any((self.tile, self.tile_by_label, self.cluster, self.stages))
 
     def __repr__(self) -> str:
         fields = dict(vars(self))
         if by_label := fields.pop("tile_by_label"):
             fields["tile"] = dict(by_label)
         return f"Config({', '.join(f'{name}={value!r}' for name, value in fields.items() if value is not None)})"
+
+
+def _one_of(choices: tuple[str, ...], name: str, value: str | None) -> str | None:
+    if value is not None and value not in choices:
+        raise ValueError(f"Config {name} must be one of {choices}, not {value!r}.")
+    return value
 
 
 def _positive(name: str, value: Any) -> int:

@@ -7,8 +7,11 @@ from typing import Literal, NamedTuple, Self
 
 from .dtypes import DType
 
-Role = Literal["a", "b", "c", "d"]
-ROLES: tuple[Role, ...] = ("a", "b", "c", "d")
+Role = Literal["a", "b", "c", "d", "scale_a", "scale_b"]
+ROLES: tuple[Role, ...] = ("a", "b", "c", "d", "scale_a", "scale_b")
+EPILOGUE_INPUTS: tuple[Role, ...] = ("c", "scale_a", "scale_b")  # they broadcast against D
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 # No kernel gains from more alignment than this, so an address is described by its alignment up to here.
 MAX_ALIGNMENT = 16
@@ -23,6 +26,8 @@ class Mode(NamedTuple):
     b: int = 0
     c: int = 0
     d: int = 0
+    scale_a: int = 0
+    scale_b: int = 0
 
     def stride(self, role: Role) -> int:
         stride: int = getattr(self, role)
@@ -53,6 +58,7 @@ class Problem:
     """A contraction with no data. Without `b` it is a permute or a sum of A; without `c`, beta is 0.
 
     Products are summed in `accumulator`. Alpha and beta are applied in `scalar`, which is at least as wide.
+    In full, D = activation(alpha * scale_a * scale_b * sum + beta * C). `tf32` allows f32 operands to be rounded.
     """
 
     m: Modes
@@ -65,6 +71,10 @@ class Problem:
     d: Element
     accumulator: DType
     scalar: DType
+    scale_a: Element | None = None
+    scale_b: Element | None = None
+    activation: Activation | None = None
+    tf32: bool = False
 
     @classmethod
     def of(
@@ -78,6 +88,10 @@ class Problem:
         d: Element,
         accumulator: DType,
         scalar: DType,
+        scale_a: Element | None = None,
+        scale_b: Element | None = None,
+        activation: Activation | None = None,
+        tf32: bool = False,
     ) -> Self:
         """Sort the modes into groups by their strides, so a broadcast counts as absent. Extent-1 modes vanish."""
         kept = [mode for mode in kept if mode.extent != 1]
@@ -85,7 +99,7 @@ class Problem:
         n = tuple(mode for mode in kept if mode.b and not mode.a)
         l = tuple(mode for mode in kept if mode.b and mode.a)
         k = tuple(mode for mode in summed if mode.extent != 1)
-        return cls(m, n, k, l, a, b, c, d, accumulator, scalar)
+        return cls(m, n, k, l, a, b, c, d, accumulator, scalar, scale_a, scale_b, activation, tf32)
 
     @property
     def kept(self) -> Modes:
@@ -115,8 +129,12 @@ class Problem:
         element = self.element(role)
         if element is None:
             return 0
-        modes = self.kept + self.k if role in "ab" else self.kept
+        modes = self.kept + self.k if role in ("a", "b") else self.kept
         return element.dtype.size * size(mode for mode in modes if mode.stride(role) or not mode.extent)
+
+    def plain(self, d: Element, scalar: DType) -> Self:
+        """The bare sum, into a D of this type: no C, scales or activation."""
+        return replace(self, c=None, scale_a=None, scale_b=None, activation=None, d=d, scalar=scalar)
 
     def with_modes(self, replacements: Mapping[Mode, Mode]) -> Self:
         m, n, k, l = (tuple(replacements[mode] for mode in modes) for modes in (self.m, self.n, self.k, self.l))

@@ -49,7 +49,7 @@ class InlineKernel(Kernel):
 
 def run(body, tensor_map=MAP, **changes):
     """What the kernel wrote to `out`."""
-    places = Place("a"), None, None, Place("d")
+    places = {"a": Place("a"), "d": Place("d")}
     launch = Launch(InlineKernel("", body), bytes(384), places, dtypes.float32, False, 1, 128, SHARED_BYTES)
     schedule = Schedule((replace(launch, maps=(tensor_map,), **changes),), 0, ())
     out = np.zeros(512, np.uint16)

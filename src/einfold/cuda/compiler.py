@@ -64,4 +64,4 @@ def compile_source(source: str, architecture: str, *extra_options: str) -> tuple
 
 
 def _options(architecture: str) -> tuple[str, ...]:
-    return f"--gpu-architecture={architecture}", "--std=c++17"
+    return f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"

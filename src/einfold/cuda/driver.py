@@ -13,6 +13,7 @@ from .gpu import Gpu
 from .launch import Launch, TensorMap
 
 _ALREADY_CURRENT = nullcontext()
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 
@@ -91,7 +92,7 @@ class Device:
         cu = self._cu
         encoded = call(
             cu.cuTensorMapEncodeTiled,
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[tensor_map.element_size]}"),
             len(tensor_map.extents),
             address,
             [cu.cuuint64_t(extent) for extent in tensor_map.extents],

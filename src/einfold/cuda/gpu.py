@@ -17,21 +17,27 @@ class Gpu:
         return self.capability == (9, 0)
 
     @property
+    def has_fast_f64(self) -> bool:
+        """Whether its f64 tensor cores keep up with its f32 cores. They are 32 or 64 times slower on the rest."""
+        return self.capability in ((8, 0), (9, 0), (10, 0))
+
+    @property
     def architecture(self) -> str:
         return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
 
 
 H100 = Gpu("H100", (9, 0), 132, 232448)
-KNOWN = {"h100": H100}
+KNOWN = {"h100": H100, "a100": Gpu("A100", (8, 0), 108, 166912)}
 
 # Measured on an H100 SXM, in bytes and flops a second. Floors are quoted against these on every GPU.
 BANDWIDTH = 3.05e12
-PEAK_16_BIT, PEAK_32_BIT, PEAK_64_BIT = 800e12, 137e12, 66e12
+PEAK_BY_WIDTH = {1: 1600e12, 2: 800e12, 4: 137e12, 8: 66e12}
+PEAK_TF32 = 412e12
 
 
 def floor_seconds(problem: Problem) -> float:
     """The least time an H100 could take: the larger of the time to move the bytes and to do the flops."""
     dtypes = [element.dtype for element in (problem.a, problem.b) if element]
     width = max(dtype.size // (2 if dtype.kind == "complex" else 1) for dtype in dtypes)
-    peak = PEAK_16_BIT if width <= 2 else PEAK_32_BIT if width == 4 else PEAK_64_BIT
+    peak = PEAK_TF32 if width == 4 and problem.tf32 else PEAK_BY_WIDTH[width]
     return max(problem.bytes / BANDWIDTH, problem.flops / peak)

@@ -1,10 +1,13 @@
 """A schedule: the kernel launches that carry out one problem, as plain data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..dtypes import DType
-from ..problem import Role
+from ..problem import ROLES, Problem, Role
+
+_GATE_VALUE = slice(92, 96)  # in Operands
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,16 @@ class Place(NamedTuple):
     offset: int = 0
 
 
+Places = Mapping[Role, Place]
+
+
+def callers_places(problem: Problem) -> Places:
+    return {role: Place(role) for role in ROLES if problem.element(role)}
+
+
 @dataclass(frozen=True)
 class TensorMap:
-    """A five-dimensional TMA map of 16-bit elements, and where it goes in the parameters."""
+    """A five-dimensional TMA map, and where it goes in the parameters."""
 
     place: Place
     extents: tuple[int, ...]
@@ -42,6 +52,7 @@ class TensorMap:
     swizzle: int  # the width in bytes; 16 is no swizzle
     promotion: int  # bytes that L2 fetches at once
     params_offset: int = 0
+    element_size: int = 2  # 1 or 2 is copied as it is; 4 is an f32 that TMA rounds to TF32
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Launch:
 
     kernel: Kernel
     params: bytes
-    places: tuple[Place | None, Place | None, Place | None, Place]  # of the kernel's A, B, C and D
+    places: Places  # of the kernel's own tensors
     scalar: DType
     scales: bool  # whether it applies the call's alpha and beta, or 1 and 0
     blocks: int
@@ -58,6 +69,16 @@ class Launch:
     shared_memory: int
     cluster: int = 1
     maps: tuple[TensorMap, ...] = ()
+    gate: Place | None = None  # of the word that decides, on the device, whether the kernel does anything
+
+    def behind(self, gate: Place, value: int) -> "Launch":
+        """The launch that runs only if the gate holds this value."""
+        params = bytearray(self.params)
+        params[_GATE_VALUE] = value.to_bytes(4, "little")
+        return replace(self, params=bytes(params), gate=gate)
+
+    def moving(self, old: Place, new: Place) -> "Launch":
+        return replace(self, places={role: new if place == old else place for role, place in self.places.items()})
 
     @property
     def source(self) -> str:

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 from .. import debug
 from ..dtypes import DType
+from ..problem import ROLES
 from .launch import Launch, Schedule, TensorMap
 
-_BASES = ("a", "b", "c", "d", "workspace", None)
-_ADDRESSES = struct.Struct("4Q")
+_BASES = (*ROLES, "workspace", None)
+_ADDRESSES = struct.Struct(f"{len(ROLES) + 1}Q")
 _SCALAR_FORMATS = {"bool": "?", "float32": "f", "float64": "d", "complex64": "2f", "complex128": "2d"}
 _PARAMS_ALIGNMENT = 64  # that of a tensor map
 
@@ -45,9 +46,19 @@ class Launcher:
         self._per_thread = threading.local()
 
     def __call__(
-        self, a: int, b: int, c: int, d: int, workspace: int, alpha: complex, beta: complex, stream: int
+        self,
+        a: int,
+        b: int,
+        c: int,
+        d: int,
+        workspace: int,
+        alpha: complex,
+        beta: complex,
+        stream: int,
+        scale_a: int = 0,
+        scale_b: int = 0,
     ) -> None:
-        bases = (a, b, c, d, workspace, 0)
+        bases = (a, b, c, d, scale_a, scale_b, workspace, 0)
         with self._device.current():
             try:
                 steps = self._per_thread.steps
@@ -69,7 +80,8 @@ class _Step:
         self.start = -ctypes.addressof(self.buffer) % _PARAMS_ALIGNMENT
         params_at = ctypes.addressof(self.buffer) + self.start
         ctypes.memmove(params_at, launch.params, len(launch.params))
-        self.places = [(_BASES.index(place and place.base), place.offset if place else 0) for place in launch.places]
+        places = [*map(launch.places.get, ROLES), launch.gate]
+        self.places = [(_BASES.index(base), offset) for base, offset in (place or (None, 0) for place in places)]
         self.maps = []
         for tensor_map in launch.maps:
             base, offset = _BASES.index(tensor_map.place.base), tensor_map.place.offset

@@ -34,6 +34,8 @@ void wait(u64* barrier, u32 parity);
 // copies.cpp
 void copy_async(void* to, const void* from, u32 bytes, bool valid);
 void arrive_after_copies(u64* barrier);
+void commit_copies();
+void wait_for_copies(u32 pending_groups);
 void copy_box(void* to, const void* map, const int* at, u64* barrier);
 void multicast_box(void* to, const void* map, const int* at, u64* barrier, u32 rank_mask);
 

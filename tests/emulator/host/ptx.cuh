@@ -52,6 +52,9 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
   machine::copy_async(to, from, BYTES, valid);
 }
 
+DEVICE void commit_copies() { machine::commit_copies(); }
+template <int PENDING> DEVICE void wait_for_copies() { machine::wait_for_copies(PENDING); }
+
 DEVICE void prefetch_map(const TensorMap*) {}
 
 DEVICE void copy_box(void* to, const TensorMap* map, const i32 (&at)[5], u64* barrier) {
@@ -75,6 +78,15 @@ template <class T> constexpr machine::Half HALF = same<T, f16> ? machine::Half::
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE float widen(f16 x) { return machine::widen(HALF<f16>, x.bits); }
 
+template <class T> DEVICE T exp(T x) { return __builtin_exp(x); }
+template <class T> DEVICE T erfc(T x) { return __builtin_erfc(x); }
+DEVICE float clamped_magnitude(float x, float most) { return __builtin_fminf(__builtin_fabsf(x), most); }
+DEVICE float relu(float x) { return x < 0 ? 0 : x; }
+DEVICE float rough_exp2(float x) { return __builtin_exp2f(x); }
+DEVICE float rough_reciprocal(float x) { return 1 / x; }
+
+DEVICE tf32 round_to_tf32(float x) { return {x != x ? 0x7fffe000 : (bit_cast<u32>(x) + 0x1000) & ~0x1fffu}; }
+
 template <class T> DEVICE Word<T, 2> round_pair(float first, float second) {
   return {{{machine::narrow(HALF<T>, first)}, {machine::narrow(HALF<T>, second)}}};
 }
@@ -87,12 +99,15 @@ DEVICE void mma(double& d0, double& d1, double& d2, double& d3, const double (&a
   d0 = d[0], d1 = d[1], d2 = d[2], d3 = d[3];
 }
 
+template <class T> DEVICE void mma_of_halves(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]);
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* line);
+
 DEVICE void wgmma_fence() { machine::wgmma_fence(); }
 DEVICE void wgmma_commit() { machine::wgmma_commit(); }
 template <int PENDING> DEVICE void wgmma_wait() { machine::wgmma_wait(PENDING); }
 DEVICE void pin(float&) {}
 
-template <class T, bool A_K_MAJOR, bool B_K_MAJOR, int BLOCKS>
+template <class T, class, bool A_K_MAJOR, bool B_K_MAJOR, int BLOCKS>
 DEVICE void wgmma(float (&d)[BLOCKS][4], u64 a, u64 b, u32 add) {
   static_assert(BLOCKS <= 32);
   machine::wgmma({d[0], 8 * BLOCKS, HALF<T>, a, b, A_K_MAJOR, B_K_MAJOR, add != 0});

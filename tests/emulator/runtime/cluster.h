@@ -57,6 +57,7 @@ struct Thread {
   Mbarrier* waits_for = nullptr;
   std::deque<Word> words_in_flight;
   u64 words_landed = 0;
+  std::deque<u64> copy_groups;  // the words issued by the end of each
   std::vector<Wgmma> products;     // issued and not yet waited for
   std::vector<u32> group_sizes;    // of those that are committed
   u32 uncommitted = 0;

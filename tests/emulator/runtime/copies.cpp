@@ -31,7 +31,7 @@ void land(const Delivery& delivery) {
     land(copier->words_in_flight.front());
     copier->words_in_flight.pop_front();
   }
-  count_off(*delivery.barrier, copier ? 1 : 0, delivery.box.size() * WORD);
+  if (delivery.barrier) count_off(*delivery.barrier, copier ? 1 : 0, delivery.box.size() * WORD);
 }
 
 // Null when the element is out of bounds.
@@ -81,6 +81,13 @@ void copy_async(void* to, const void* from, u32 bytes, bool valid) {
 void arrive_after_copies(u64* barrier) {
   u64 words_issued = self->words_landed + self->words_in_flight.size();
   cluster.deliveries.push_back({self->block, &mbarrier_in(*self->block, barrier), {}, self, words_issued});
+}
+
+void commit_copies() { self->copy_groups.push_back(self->words_landed + self->words_in_flight.size()); }
+
+void wait_for_copies(u32 pending_groups) {
+  for (auto& groups = self->copy_groups; groups.size() > pending_groups; groups.pop_front())
+    land(Delivery{self->block, nullptr, {}, self, groups.front()});
 }
 
 void copy_box(void* to, const void* map, const int* at, u64* barrier) { send_box(*self->block, to, map, at, barrier); }

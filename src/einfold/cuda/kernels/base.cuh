@@ -16,6 +16,7 @@ using u64 = unsigned long long;
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct tf32 { u32 bits; };  // an f32 rounded to 10 bits of fraction
 struct e4m3 { u8 bits; };
 struct e5m2 { u8 bits; };
 template <class Real> struct alignas(2 * sizeof(Real)) Complex { Real re, im; };
@@ -37,6 +38,8 @@ template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool present = !same<T, Absent>;
 template <class T> constexpr bool is_complex = false;
 template <class Real> constexpr bool is_complex<Complex<Real>> = true;
+
+template <auto VALUE> struct Constant { static constexpr auto value = VALUE; };
 
 template <bool FIRST, class A, class B> struct Choice { using type = A; };
 template <class A, class B> struct Choice<false, A, B> { using type = B; };

@@ -4,6 +4,7 @@
 //   producers --stages--> consumers --chunks--> storers
 #pragma once
 #include "epilogue.cuh"
+#include "fma.cuh"
 #include "gather.cuh"
 #include "mma.cuh"
 #include "tma.cuh"
@@ -11,14 +12,17 @@
 
 namespace einfold {
 
-template <class Mainloop, class ProducerA, class ProducerB, class Output, int CHUNK, bool LINES_ARE_ROWS>
+template <class Mainloop, class ProducerA, class ProducerB, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE_ROWS>
 struct Contraction {
-  using Finish = Epilogue<Mainloop, Output, CHUNK, LINES_ARE_ROWS>;
+  using Finish = Epilogue<Mainloop, Output, INPUTS, CHUNK, LINES_ARE_ROWS>;
   static constexpr bool GATHERS = ProducerA::GATHERS || ProducerB::GATHERS;
-  // ptxas wants each instruction to fit the registers that a thread starts with: for the widest wgmma, 384 threads.
-  static constexpr bool WIDE = Mainloop::COLUMNS > 192;
+  // With four warpgroups a consumer gets 192 registers, and ptxas wants each instruction to fit in 128.
+  // A mainloop that needs more makes do with three, one of them shared by the producers and the storers.
+  static constexpr bool WIDE = Mainloop::COLUMNS > 192 || Mainloop::SUM_REGISTERS > 128;
   static constexpr int PRODUCER_WARPS = WIDE ? 2 : 4, STORER_WARPS = PRODUCER_WARPS, CONSUMER_WARPS = 8;
   static constexpr int THREADS = (PRODUCER_WARPS + STORER_WARPS + CONSUMER_WARPS) * WARP, BLOCKS_PER_SM = 1;
+  static constexpr int CONSUMER_REGISTERS = Mainloop::SUM_REGISTERS > 128 ? 224 : 192;
+  static constexpr int HELPER_REGISTERS = WIDE ? 504 - 2 * CONSUMER_REGISTERS : 256 - CONSUMER_REGISTERS;
   static_assert(!(WIDE && GATHERS), "a gather needs a whole warpgroup");
 
   struct Params {
@@ -26,6 +30,7 @@ struct Contraction {
     Scheduler scheduler;
     RingPlace stages;
     u32 b_at;  // in a stage
+    u32 b_stays;  // every stage holds the same tile of B on every lap, so it is loaded on the first only
     typename Mainloop::Params mainloop;
     typename Finish::Params epilogue;
     typename ProducerA::Params a;
@@ -36,25 +41,23 @@ struct Contraction {
     bool paired = p.scheduler.cluster_size() > 1;
     init_ring(p.stages, ProducerA::ARRIVALS + ProducerB::ARRIVALS, CONSUMER_WARPS * p.scheduler.cluster_size());
     init_ring(p.epilogue.chunks, CONSUMER_WARPS, STORER_WARPS);
+    init_ring(p.epilogue.vectors, STORER_WARPS, CONSUMER_WARPS);
     ptx::fence_barrier_init();
+    ptx::sync_block();
     if (paired) ptx::sync_cluster();
-    else ptx::sync_block();
-    ptx::follow_previous_kernel();
+    if (!p.tensors.operands.wait_for_turn()) return;
 
     u32 warp = ptx::uniform(ptx::thread_index() / WARP);
-    if (warp < PRODUCER_WARPS) {
-      if constexpr (!WIDE) ptx::shrink_registers<64>();
+    if (warp < PRODUCER_WARPS + STORER_WARPS) {
+      ptx::shrink_registers<HELPER_REGISTERS>();
       auto a = [&] { return ProducerA(p.a, p.tensors, p.scheduler); };
       auto b = [&] { return ProducerB(p.b, p.tensors, p.scheduler); };
-      if constexpr (GATHERS) produce(p, a(), b());
+      if (warp >= PRODUCER_WARPS) store(p);
+      else if constexpr (GATHERS) produce(p, a(), b());
       else if (warp == A) produce(p, a());
       else if (warp == B) produce(p, b());
-    } else if (warp < PRODUCER_WARPS + STORER_WARPS) {
-      if constexpr (!WIDE) ptx::shrink_registers<64>();
-      typename Finish::template Storer<STORER_WARPS * WARP> storer(p.epilogue, p.tensors);
-      p.scheduler.for_each([&](const Work& work) { storer.store(work); });
     } else {
-      if constexpr (!WIDE) ptx::grow_registers<192>();
+      ptx::grow_registers<CONSUMER_REGISTERS>();
       consume(p, warp - PRODUCER_WARPS - STORER_WARPS);
     }
     if (paired) ptx::sync_cluster();  // the partner may still arrive at this block's barriers
@@ -63,22 +66,34 @@ struct Contraction {
   // Feeds the stages from both operands, or from one.
   template <class... Producers> DEVICE static void produce(const Params& p, Producers... producers) {
     Ring stages(p.stages);
+    bool b_is_loaded = false;
     p.scheduler.for_each([&](const Work& work) {
       (producers.begin(work), ...);
 #pragma unroll 1
       for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
+        b_is_loaded |= p.b_stays & stages.lap;
         (producers.seek(k), ...);
         stages.wait_until_empty();
-        (producers.load(stages.data() + (Producers::OPERAND == B ? p.b_at : 0), stages.full()), ...);
+        auto feed = [&](const auto& producer) {
+          if (producer.OPERAND == A) producer.load(stages.data(), stages.full());
+          else if (b_is_loaded) producer.pass(stages.full());
+          else producer.load(stages.data() + p.b_at, stages.full());
+        };
+        (feed(producers), ...);
       }
     });
+  }
+
+  DEVICE static void store(const Params& p) {
+    typename Finish::template Storer<STORER_WARPS * WARP> storer(p.epilogue, p.tensors);
+    p.scheduler.for_each([&](const Work& work) { storer.store(work); });
   }
 
   DEVICE static void consume(const Params& p, u32 warp) {
     Ring stages(p.stages);
     typename Finish::Stager stager(p.epilogue, p.tensors, warp);
     p.scheduler.for_each([&](const Work& work) {
-      typename Mainloop::Sums sums;
+      Sums<Mainloop> sums;
       Mainloop::template run<GATHERS>(sums, p.mainloop, p.tensors, p.scheduler, work, stages, warp);
       stager.stage(sums);
     });

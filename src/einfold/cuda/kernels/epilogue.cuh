@@ -3,8 +3,7 @@
 // The consumers drop a tile into shared memory, CHUNK columns at a time, in lines that run the way D is contiguous,
 // and go on to the next tile. Warps of their own write the lines out meanwhile.
 #pragma once
-#include "ring.cuh"
-#include "scheduler.cuh"
+#include "mainloop.cuh"
 
 namespace einfold {
 
@@ -14,8 +13,16 @@ struct RowDigit {
   u32 weight;
 };
 
+// How C and the scales meet the sums.
+enum class Inputs {
+  none,
+  vectors,   // each varies along M or along N only, like a bias: the storers fetch them and the consumers apply them
+  matrices,  // raw sums are staged, and the storers apply them in D's order
+};
+
 struct EpilogueParams {
-  RingPlace chunks;
+  RingPlace chunks, vectors;
+  u32 varies_with_row;  // a bit for each Role
   u32 tables_at;
   u32 word_elements;  // the widest aligned run that D's strides promise
   Divisor run_words, lines_at_once;  // neighbouring threads take so many words of a line, then of the next lines,
@@ -24,14 +31,25 @@ struct EpilogueParams {
   RowDigit row_digits[4];
 };
 
-template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct Epilogue {
+template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE_ROWS> struct Epilogue {
   using Params = EpilogueParams;
   using ElementD = typename Output::ElementD;
-  using Staged = Either<Output::READS_C, typename Mainloop::Sum, ElementD>;
+  using Scalar = typename Output::Scalar;
+  static constexpr bool STORERS_FINISH = INPUTS == Inputs::matrices;
+  using Staged = Either<STORERS_FINISH, typename Mainloop::Sum, ElementD>;
   static constexpr int ROWS = Mainloop::ROWS, COLUMNS = Mainloop::COLUMNS, ROW_BLOCKS = Mainloop::ROW_BLOCKS;
   static constexpr int LINE = LINES_ARE_ROWS ? CHUNK : ROWS, LINES = LINES_ARE_ROWS ? ROWS : CHUNK;
   static constexpr int PITCH = ceil_div(LINE * sizeof(Staged), 16) * 16 + 16;
   static constexpr int WIDEST = 16 / greater(sizeof(Staged), sizeof(ElementD));
+
+  // A row's or a column's share of factor * sum + addend.
+  struct Affine { Scalar factor, addend; };
+
+  template <class Visit> DEVICE static void for_each_input(Visit visit) {
+    if constexpr (present<typename Output::template Element<C>>) visit(Constant<C>{});
+    if constexpr (present<typename Output::template Element<SCALE_A>>) visit(Constant<SCALE_A>{});
+    if constexpr (present<typename Output::template Element<SCALE_B>>) visit(Constant<SCALE_B>{});
+  }
 
   DEVICE static u32 staged_row(const Params& p, u32 row) {
     u32 rest = row, staged = 0;
@@ -47,44 +65,67 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
 
   // The consumers' half.
   struct Stager {
-    Ring chunks;
+    Ring chunks, vectors;
     Output output;
-    u32 row_at[ROW_BLOCKS][2];
+    u32 first_row, first_column, row_at[ROW_BLOCKS * 2];
 
-    DEVICE Stager(const Params& p, const Tensors& tensors, u32 warp) : chunks(p.chunks), output(tensors.operands, false) {
-      u32 lane = ptx::thread_index() % WARP, column = Mainloop::first_column(warp) + lane % 4 * 2;
+    DEVICE Stager(const Params& p, const Tensors& tensors, u32 warp)
+        : chunks(p.chunks), vectors(p.vectors), output(tensors.operands) {
+      u32 lane = ptx::thread_index() % WARP;
+      first_row = Mainloop::first_row(warp) + lane / 4, first_column = Mainloop::first_column(warp) + lane % 4 * 2;
 #pragma unroll
-      for (int v = 0; v < ROW_BLOCKS * 2; ++v) {
-        u32 row = staged_row(p, Mainloop::first_row(warp) + v / 2 * Mainloop::ROW_STEP + v % 2 * 8 + lane / 4);
-        row_at[v / 2][v % 2] = LINES_ARE_ROWS ? row * PITCH + byte_in_line(column) : column * PITCH + byte_in_line(row);
+      for (int i = 0; i < ROW_BLOCKS * 2; ++i) {
+        u32 staged = staged_row(p, row(i));
+        row_at[i] = LINES_ARE_ROWS ? staged * PITCH + byte_in_line(first_column) : first_column * PITCH + byte_in_line(staged);
       }
     }
 
-    DEVICE void stage(const typename Mainloop::Sums& sums) {
+    DEVICE u32 row(int i) const { return first_row + i / 2 * Mainloop::ROW_STEP + i % 2 * 8; }
+
+    DEVICE void stage(const Sums<Mainloop>& sums) {
       constexpr int BLOCKS = CHUNK / Mainloop::COLUMN_STEP;
+      const Affine* affines = reinterpret_cast<const Affine*>(vectors.data());
+      Affine of_row[ROW_BLOCKS * 2], of_column[2];
+      if constexpr (INPUTS == Inputs::vectors) {
+        vectors.wait_until_full();
+        vectors.advance();
+        for (int i = 0; i < ROW_BLOCKS * 2; ++i) of_row[i] = affines[row(i)];
+      }
 #pragma unroll
       for (int chunk = 0; chunk < COLUMNS / CHUNK; ++chunk, chunks.advance()) {
         chunks.wait_until_empty();
 #pragma unroll
-        for (int v = 0; v < ROW_BLOCKS * 2; ++v) {
-          char* row = chunks.data() + row_at[v / 2][v % 2];
+        for (int j = 0; j < BLOCKS; ++j) {
+          int column = j * Mainloop::COLUMN_STEP;
+          if constexpr (INPUTS == Inputs::vectors)
+            for (int v = 0; v < 2; ++v) of_column[v] = (affines + ROWS + first_column)[chunk * CHUNK + column + v];
 #pragma unroll
-          for (int j = 0; j < BLOCKS; ++j) {
-            const auto& block = sums[v / 2][chunk * BLOCKS + j];
-            put(row, j * Mainloop::COLUMN_STEP, block[v % 2 * 2], block[v % 2 * 2 + 1]);
+          for (int i = 0; i < ROW_BLOCKS * 2; ++i) {
+            const auto* pair = sums[i / 2][chunk * BLOCKS + j] + i % 2 * 2;
+            put(chunks.data() + row_at[i], column, value(pair[0], of_row[i], of_column[0]), value(pair[1], of_row[i], of_column[1]));
           }
         }
         arrive_as_warp(chunks.full());
       }
     }
 
-    template <class Sum> DEVICE void put(char* row, int column, Sum first, Sum second) const {
-      Staged values[2];
-      if constexpr (Output::READS_C) {
-        values[0] = first, values[1] = second;
+    template <class Sum> DEVICE auto value(Sum sum, const Affine& of_row, const Affine& of_column) const {
+      if constexpr (STORERS_FINISH) {
+        return sum;
       } else {
-        auto pair = convert_pair<Staged>(output.scaled(first), output.scaled(second));
+        Scalar x = scale(Output::READS_SCALES ? times(of_row.factor, of_column.factor) : output.alpha, convert<Scalar>(sum));
+        if constexpr (Output::READS_C) x = plus(plus(x, of_column.addend), of_row.addend);
+        return Output::activated(x);
+      }
+    }
+
+    template <class Value> DEVICE static void put(char* row, int column, Value first, Value second) {
+      Staged values[2];
+      if constexpr (sizeof(Staged) < 16) {
+        auto pair = convert_pair<Staged>(first, second);
         values[0] = pair.at[0], values[1] = pair.at[1];
+      } else {
+        values[0] = convert<Staged>(first), values[1] = convert<Staged>(second);
       }
       if constexpr (LINES_ARE_ROWS && sizeof(Staged) < 16) {
         *reinterpret_cast<Word<Staged, 2>*>(row + column * sizeof(Staged)) = {{values[0], values[1]}};
@@ -101,11 +142,11 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
 
     const Params& p;
     const Tensors& tensors;
-    Ring chunks;
+    Ring chunks, vectors;
     u32 thread = ptx::thread_index() % THREADS, tabled_m = ~0u, tabled_n = ~0u;
     u32 my_rows[ROWS_PER_THREAD], first_word, first_line;
 
-    DEVICE Storer(const Params& p, const Tensors& tensors) : p(p), tensors(tensors), chunks(p.chunks) {
+    DEVICE Storer(const Params& p, const Tensors& tensors) : p(p), tensors(tensors), chunks(p.chunks), vectors(p.vectors) {
       for (int i = 0; i < ROWS_PER_THREAD; ++i) my_rows[i] = staged_row(p, thread + i * THREADS);
       u32 run = thread, word_in_run = p.run_words.take_from(run);
       first_line = p.lines_at_once.take_from(run);
@@ -114,10 +155,11 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
 
     // The offsets of a tile's rows, then of its columns.
     template <Role ROLE> DEVICE i64* table() const {
-      return reinterpret_cast<i64*>(chunks.shared + p.tables_at) + (ROLE == C ? ROWS + COLUMNS : 0);
+      constexpr int BEFORE = ROLE == D ? 0 : 1 + (ROLE > C) * Output::READS_C + (ROLE > SCALE_A) * present<typename Output::template Element<SCALE_A>>;
+      return reinterpret_cast<i64*>(chunks.shared + p.tables_at) + BEFORE * (ROWS + COLUMNS);
     }
 
-    template <Role ROLE> DEVICE char* locate(const Work& work) const {
+    template <Role ROLE> DEVICE i64 locate(const Work& work) const {
       if (work.m != tabled_m) {
         i64 offsets[ROWS_PER_THREAD];
         tensors.space.locate<ROLE>(offsets, tensors.m, work.m, thread, THREADS);
@@ -130,32 +172,59 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
         for (int i = 0; i < COLUMNS_PER_THREAD; ++i)
           if (u32 column = thread + i * THREADS; column < COLUMNS) table<ROLE>()[ROWS + column] = offsets[i];
       }
-      return tensors.operands.address[ROLE] + tensors.space.offset<ROLE>(tensors.l, work.l, 0);
+      return tensors.space.offset<ROLE>(tensors.l, work.l, 0);
+    }
+
+    // The consumers have read the last tile's vectors, since they have staged all of it.
+    template <bool OF_ROWS, int COUNT> DEVICE void fetch_vectors(const Work& work, Affine* affines) const {
+      Output output(tensors.operands);
+      Affine mine[COUNT];
+      for (Affine& each : mine) each = {OF_ROWS ? output.alpha : convert<Scalar>(1), {}};
+      for_each_input([&](auto role) {
+        constexpr Role ROLE = decltype(role)::value;
+        if (bool(p.varies_with_row >> ROLE & 1) != OF_ROWS) return;
+        i64 offsets[COUNT], batch = tensors.space.offset<ROLE>(tensors.l, work.l, 0);
+        tensors.space.locate<ROLE>(offsets, OF_ROWS ? tensors.m : tensors.n, OF_ROWS ? work.m : work.n, thread, THREADS);
+        for (int i = 0; i < COUNT; ++i) {
+          Scalar x = exists(offsets[i]) ? output.template read<ROLE>(batch + offsets[i]) : Scalar{};
+          if constexpr (ROLE == C) mine[i].addend = scale(output.beta, x);
+          else mine[i].factor = times(mine[i].factor, x);
+        }
+      });
+      for (int i = 0; i < COUNT; ++i)
+        if (thread + i * THREADS < (OF_ROWS ? ROWS : COLUMNS)) affines[thread + i * THREADS] = mine[i];
     }
 
     DEVICE void store(const Work& work) {
+      if constexpr (INPUTS == Inputs::vectors) {
+        fetch_vectors<true, ROWS_PER_THREAD>(work, reinterpret_cast<Affine*>(vectors.data()));
+        fetch_vectors<false, COLUMNS_PER_THREAD>(work, reinterpret_cast<Affine*>(vectors.data()) + ROWS);
+        arrive_as_warp(vectors.full());
+      }
       ptx::sync_team<2, THREADS>();
-      char* d = locate<D>(work) + work.slice * p.slice_stride;
-      const char* c = Output::READS_C ? locate<C>(work) : nullptr;
+      i64 origin[ROLES];
+      origin[D] = locate<D>(work) + work.slice * p.slice_stride;
+      if constexpr (STORERS_FINISH) for_each_input([&](auto role) { origin[role.value] = locate<decltype(role)::value>(work); });
       tabled_m = work.m, tabled_n = work.n;
       ptx::sync_team<2, THREADS>();
 #pragma unroll 1
       for (u32 column = 0; column < COLUMNS; column += CHUNK, chunks.advance()) {
         chunks.wait_until_full();
-        drain(c, d, column);
+        drain(origin, column);
         arrive_as_warp(chunks.empty());
       }
     }
 
     // A thread keeps to one place and goes down the lines.
-    template <int WIDTH = lesser(WIDEST, 8)> DEVICE void drain(const char* c, char* d, u32 first_column) const {
+    template <int WIDTH = lesser(WIDEST, 8)> DEVICE void drain(const i64 (&origin)[ROLES], u32 first_column) const {
       if constexpr (WIDTH > 1)
-        if (p.word_elements < WIDTH) return drain<WIDTH / 2>(c, d, first_column);
+        if (p.word_elements < WIDTH) return drain<WIDTH / 2>(origin, first_column);
       using Stored = Raw<WIDTH * sizeof(ElementD)>;
-      constexpr int BATCH = Output::READS_C ? 2 : THREADS < WARPGROUP || sizeof(Stored) < 16 ? 8 : 4;
+      constexpr int BATCH = STORERS_FINISH ? 2 : sizeof(Stored) < 16 || Mainloop::COLUMNS > 192 ? 8 : 4;
       u32 along = LINES_ARE_ROWS ? ROWS + first_column : 0, across = LINES_ARE_ROWS ? 0 : ROWS + first_column;
       u32 next_line = p.lines_at_once.value, next_place = p.runs_at_once * p.run_words.value * WIDTH;
-      Output output(tensors.operands, tensors.conjugate[C]);
+      Output output(tensors.operands);
+      char* d = tensors.operands.address[D] + origin[D];
 
 #pragma unroll 1
       for (u32 place = first_word * WIDTH; place < LINE; place += next_place) {
@@ -170,14 +239,20 @@ template <class Mainloop, class Output, int CHUNK, bool LINES_ARE_ROWS> struct E
           for (int i = 0; i < BATCH; ++i) {
             u32 line = lesser<u32>(first + i * next_line, LINES - 1);
             of_line[i] = table<D>()[across + line];
-            if constexpr (!Output::READS_C) {
+            if constexpr (!STORERS_FINISH) {
               words[i] = *reinterpret_cast<const Stored*>(staged + line * PITCH);
             } else if (first + i * next_line < LINES && exists(of_line[i])) {
               auto sums = *reinterpret_cast<const Word<Staged, WIDTH>*>(staged + line * PITCH);
               Word<ElementD, WIDTH> results;
 #pragma unroll
-              for (int v = 0; v < WIDTH; ++v)
-                results.at[v] = output.finish(sums.at[v], c + table<C>()[along + place + v] + table<C>()[across + line]);
+              for (int v = 0; v < WIDTH; ++v) {
+                i64 at[ROLES];
+                for_each_input([&](auto role) {
+                  constexpr Role ROLE = decltype(role)::value;
+                  at[ROLE] = origin[ROLE] + table<ROLE>()[along + place + v] + table<ROLE>()[across + line];
+                });
+                results.at[v] = output.finish(sums.at[v], at);
+              }
               words[i] = bit_cast<Stored>(results);
             }
           }

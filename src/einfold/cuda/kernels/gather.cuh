@@ -7,8 +7,8 @@ namespace einfold {
 struct GatherParams { u32 tables_at; };
 
 // Tile is the mainloop's layout in shared memory: ROWS by DEPTH, in lines along K or along the rows.
-// BYTES is the widest aligned word that the strides promise.
-template <Role ROLE, class Tile, int BYTES> struct Gather {
+// WIDTH elements are the widest aligned word that the strides promise.
+template <Role ROLE, class Tile, class Source, int WIDTH> struct Gather {
   using Params = GatherParams;
   using Element = typename Tile::Element;
   static constexpr Role OPERAND = ROLE;
@@ -16,6 +16,9 @@ template <Role ROLE, class Tile, int BYTES> struct Gather {
   static constexpr bool GATHERS = true;
   static constexpr int K_TILES_IN_TABLE = WARPGROUP / Tile::DEPTH, ROWS_PER_THREAD = ceil_div(Tile::ROWS, WARPGROUP);
   static constexpr int LINE = Tile::K_MAJOR ? Tile::DEPTH : Tile::ROWS, LINES = Tile::ROWS * Tile::DEPTH / LINE;
+  // cp.async moves no less than 4 bytes and converts nothing. Other words go through registers.
+  static constexpr int BYTES = WIDTH * sizeof(Source);
+  static constexpr bool ASYNC = same<Source, Element> && BYTES >= 4;
   static constexpr u32 NONE = 1u << 31;
 
   const Params& p;
@@ -54,9 +57,11 @@ template <Role ROLE, class Tile, int BYTES> struct Gather {
     k_in_table = (k - first_tabled_k) * Tile::DEPTH;
   }
 
+  DEVICE void pass(u64* full) const { ptx::arrive(full); }
+
   // Neighbouring threads take neighbouring words of a line.
   DEVICE void load(char* tile, u64* full) const {
-    constexpr int WIDTH = BYTES / sizeof(Element), WORDS = LINE / WIDTH;
+    constexpr int WORDS = LINE / WIDTH;
     constexpr int THREADS_IN_LINE = lesser(WORDS & -WORDS, WARP), SEGMENTS = WORDS / THREADS_IN_LINE;
     constexpr int LINES_AT_ONCE = WARPGROUP / THREADS_IN_LINE, PASSES = ceil_div(LINES, LINES_AT_ONCE);
     constexpr int COPIES = SEGMENTS * PASSES, BATCH = 8;  // offsets are read a batch ahead of their copies
@@ -68,28 +73,28 @@ template <Role ROLE, class Tile, int BYTES> struct Gather {
     auto line = [=](int i) { return first_line + i % PASSES * LINES_AT_ONCE; };
     auto is_mine = [=](int i) { return i < COPIES && (LINES % LINES_AT_ONCE == 0 || line(i) < LINES); };
 
-#pragma unroll(BYTES >= 8 && COPIES <= 4 * BATCH ? 4 : 1)
+#pragma unroll(ASYNC && BYTES >= 8 && COPIES <= 4 * BATCH ? 4 : 1)
     for (int first = 0; first < COPIES; first += BATCH) {
       const char* from[BATCH];
       bool valid[BATCH];
-      Raw<BYTES> staged[BATCH];  // cp.async moves no less than 4 bytes
+      Raw<BYTES> staged[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (!is_mine(first + i)) continue;
         i64 in_line = along[place(first + i)], of_line = across[line(first + i)];
         from[i] = base + in_line + of_line, valid[i] = exists(in_line) & exists(of_line);
-        if constexpr (BYTES < 4) staged[i] = valid[i] ? *reinterpret_cast<const Raw<BYTES>*>(from[i]) : 0;
+        if constexpr (!ASYNC) staged[i] = valid[i] ? *reinterpret_cast<const Raw<BYTES>*>(from[i]) : Raw<BYTES>{};
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (!is_mine(first + i)) continue;
         char* to = Tile::moved(tile, mine, line(first + i) - first_line, place(first + i) - first_place);
-        if constexpr (BYTES < 4) *reinterpret_cast<Raw<BYTES>*>(to) = staged[i];
-        else ptx::copy_async<BYTES>(to, from[i], valid[i]);
+        if constexpr (ASYNC) ptx::copy_async<BYTES>(to, from[i], valid[i]);
+        else *reinterpret_cast<Raw<WIDTH * sizeof(Element)>*>(to) = convert_word<Element, Source, WIDTH>(staged[i]);
       }
     }
-    if constexpr (BYTES < 4) ptx::arrive(full);
-    else ptx::arrive_after_copies(full);
+    if constexpr (ASYNC) ptx::arrive_after_copies(full);
+    else ptx::arrive(full);
   }
 };
 

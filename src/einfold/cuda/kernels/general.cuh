@@ -7,7 +7,7 @@ namespace einfold {
 struct WideMode {
   u64 extent;
   Divisor narrow;  // the extent again, if it is below 2^31
-  i64 stride[4];
+  i64 stride[ROLES];
 
   DEVICE u64 take_from(u64& n) const {
     if ((n | extent) >> 31) {
@@ -23,7 +23,6 @@ struct WideMode {
 
 struct GeneralParams {
   Operands operands;
-  u32 conjugate[4];
   u64 results, terms, terms_per_slice;
   i64 slice_stride;
   Divisor slices;
@@ -38,8 +37,7 @@ template <class ElementA, class ElementB, class Sum, class Output> struct Genera
   static constexpr int LOG_THREADS = 8, THREADS = 1 << LOG_THREADS, BLOCKS_PER_SM = 4;
 
   template <Role ROLE, class Element> DEVICE static Sum read(const Params& p, i64 offset) {
-    auto element = *reinterpret_cast<const Element*>(p.operands.address[ROLE] + offset);
-    return conjugate_if(p.conjugate[ROLE], convert<Sum>(element));
+    return p.operands.read<ROLE, Element, Sum>(offset);
   }
 
   DEVICE static Sum term(const Params& p, i64 a, i64 b) {
@@ -47,21 +45,21 @@ template <class ElementA, class ElementB, class Sum, class Output> struct Genera
     else return read<A, ElementA>(p, a);
   }
 
-  DEVICE static void move(i64 (&at)[4], const Params& p, u32 first_mode, u32 end_mode, u64 index) {
+  DEVICE static void move(i64 (&at)[ROLES], const Params& p, u32 first_mode, u32 end_mode, u64 index) {
 #pragma unroll 1
     for (u32 m = first_mode; m < end_mode; ++m) {
       i64 digit = p.modes[m].take_from(index);
-      for (int role = A; role <= D; ++role) at[role] += digit * p.modes[m].stride[role];
+      for (int role = A; role < ROLES; ++role) at[role] += digit * p.modes[m].stride[role];
     }
   }
 
   // Terms first, first + step and so on, before end. K's modes are decoded only when the innermost wraps.
-  DEVICE static Sum sum_terms(const Params& p, const i64 (&origin)[4], u64 first, u64 end, u32 step) {
+  DEVICE static Sum sum_terms(const Params& p, const i64 (&origin)[ROLES], u64 first, u64 end, u32 step) {
     const WideMode& inner = p.modes[p.kept_modes];
     Sum sum{};
     while (first < end) {
       u64 outer = first, digit = inner.take_from(outer), stop = digit + lesser(inner.extent - digit, end - first);
-      i64 at[4] = {origin[A], origin[B]};
+      i64 at[ROLES] = {origin[A], origin[B]};
       move(at, p, p.kept_modes + 1, p.all_modes, outer);
       Sum run{};
 #pragma unroll 4
@@ -73,7 +71,7 @@ template <class ElementA, class ElementB, class Sum, class Output> struct Genera
   }
 
   DEVICE static void run(const Params& p) {
-    ptx::follow_previous_kernel();
+    if (!p.operands.wait_for_turn()) return;
     u32 thread = ptx::thread_index(), team = 1 << p.log_team, log_results = LOG_THREADS - p.log_team;
     u32 member = p.team_is_adjacent ? thread % team : thread >> log_results;
     u32 my_result = p.team_is_adjacent ? thread >> p.log_team : thread % (1 << log_results);
@@ -82,11 +80,11 @@ template <class ElementA, class ElementB, class Sum, class Output> struct Genera
     p.slices.take_from(blocks);
     u64 first_term = slice * p.terms_per_slice, end_term = lesser(first_term + p.terms_per_slice, p.terms);
     Sum* shared = reinterpret_cast<Sum*>(ptx::shared_memory());
-    Output output(p.operands, p.conjugate[C]);
+    Output output(p.operands);
 
     for (u64 first = u64(block) << log_results; first < p.results; first += u64(blocks) << log_results) {
       bool inside = first + my_result < p.results;
-      i64 at[4] = {};
+      i64 at[ROLES] = {};
       move(at, p, 0, p.kept_modes, first + my_result);
       Sum sum = inside ? sum_terms(p, at, first_term + member, end_term, team) : Sum{};
       for (u32 half = team / 2; half; half /= 2) {
@@ -96,7 +94,7 @@ template <class ElementA, class ElementB, class Sum, class Output> struct Genera
       }
       if (inside && member == 0)
         *reinterpret_cast<typename Output::ElementD*>(p.operands.address[D] + at[D] + slice * p.slice_stride) =
-            output.finish(sum, p.operands.address[C] + at[C]);
+            output.finish(sum, at);
       if (team > 1) ptx::sync_block();
     }
   }

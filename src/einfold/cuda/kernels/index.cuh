@@ -21,14 +21,14 @@ struct Divisor {
 // Every `period` steps along an axis a mode wraps and the next one moves, which adds `jump` to the usual stride.
 struct Carry {
   Divisor period;
-  i64 jump[4];
+  i64 jump[ROLES];
 };
 
 // Modes that are counted through as one index, and cut into tiles. Strides and jumps are in bytes, by Role.
 struct Axis {
   Divisor tile, tiles;
   u32 extent, first_carry, end_carry;
-  i64 stride[4];
+  i64 stride[ROLES];
 };
 
 // M, N, K or L. A tile of the group is a box over its axes, and the first axis runs fastest.
@@ -73,7 +73,6 @@ template <int AXES, int CARRIES> struct IndexSpace {
 // What the roles of a tiled kernel all need to know.
 struct Tensors {
   Operands operands;
-  u32 conjugate[4];
   Group m, n, k, l;
   IndexSpace<12, 48> space;
 };

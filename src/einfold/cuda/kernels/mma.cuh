@@ -1,86 +1,88 @@
-// The mainloop on f64 tensor cores, real or complex. f32 operands widen as they leave shared memory.
+// Products by mma.sync, for a WarpMainloop.
 #pragma once
-#include "ring.cuh"
-#include "scheduler.cuh"
+#include "padded.cuh"
 
 namespace einfold {
 
-// Lines of PITCH elements. The planner pads them so that a fragment's loads meet no bank twice.
-template <class Element_, int ROWS_, int DEPTH_, bool K_MAJOR_, int PITCH> struct PaddedTile {
-  using Element = Element_;
-  static constexpr int ROWS = ROWS_, DEPTH = DEPTH_;
-  static constexpr bool K_MAJOR = K_MAJOR_;
+// m16n8k8 in f64 or TF32, real or complex. Elements of any type convert as they leave shared memory.
+template <class Factor> struct Mma {
+  using Real = Either<same<Factor, tf32>, float, double>;
+  template <class ElementA, class ElementB>
+  using Sum = Either<is_complex<ElementA> || is_complex<ElementB>, Complex<Real>, Real>;
 
-  DEVICE static u32 at(u32 line, u32 place) { return (line * PITCH + place) * sizeof(Element); }
-  DEVICE static char* moved(char* tile, u32 from, u32 lines, u32 places) { return tile + from + at(lines, places); }
-  DEVICE static u32 of(u32 row, u32 k) { return K_MAJOR ? at(row, k) : at(k, row); }
-};
+  template <int N> struct Fragment {
+    Factor re[N], im[N], minus_im[N];  // the compiler drops those that go unused
 
-// One thread's share of an operand of m16n8k8.
-template <int N> struct Fragment {
-  double re[N], im[N];
+    template <class Element> DEVICE void set(int v, Element x) {
+      auto wide = convert<Complex<Real>>(x);
+      re[v] = convert<Factor>(wide.re), im[v] = convert<Factor>(wide.im), minus_im[v] = convert<Factor>(-wide.im);
+    }
+  };
 
-  template <class Tile> DEVICE void load(int i, const char* from, bool conjugate) {
-    auto x = conjugate_if(conjugate, *reinterpret_cast<const typename Tile::Element*>(from));
-    Complex<double> wide = convert<Complex<double>>(x);
-    re[i] = wide.re, im[i] = wide.im;
-  }
-};
+  template <class Tile> DEVICE static u32 start_in_a(u32 lane) { return Tile::of(lane / 4, lane % 4); }
+  template <class Tile> DEVICE static u32 start_in_b(u32 lane) { return start_in_a<Tile>(lane); }
 
-struct MmaParams { u32 b_at; };
-
-// Eight warps, in WARP_COLUMNS columns that take blocks of 8 in turn.
-template <class TileA, class TileB, int WARP_COLUMNS> struct Mma {
-  using Params = MmaParams;
-  static constexpr bool COMPLEX_A = is_complex<typename TileA::Element>, COMPLEX_B = is_complex<typename TileB::Element>;
-  using Sum = Either<COMPLEX_A || COMPLEX_B, Complex<double>, double>;
-  static constexpr int ROWS = TileA::ROWS, COLUMNS = TileB::ROWS, ROW_STEP = 16, COLUMN_STEP = 8 * WARP_COLUMNS;
-  static constexpr int ROW_BLOCKS = ROWS * WARP_COLUMNS / 128, COLUMN_BLOCKS = COLUMNS / COLUMN_STEP;
-  using Sums = Sum[ROW_BLOCKS][COLUMN_BLOCKS][4];
-
-  DEVICE static u32 first_row(u32 warp) { return warp / WARP_COLUMNS * ROW_BLOCKS * ROW_STEP; }
-  DEVICE static u32 first_column(u32 warp) { return warp % WARP_COLUMNS * 8; }
-
+  template <bool COMPLEX_A, bool COMPLEX_B, class Sum>
   DEVICE static void multiply(Sum (&d)[4], const Fragment<4>& a, const Fragment<2>& b) {
     if constexpr (is_complex<Sum>) {
       ptx::mma(d[0].re, d[1].re, d[2].re, d[3].re, a.re, b.re);
       if (COMPLEX_B) ptx::mma(d[0].im, d[1].im, d[2].im, d[3].im, a.re, b.im);
-      if (COMPLEX_A && COMPLEX_B) ptx::mma(d[0].re, d[1].re, d[2].re, d[3].re, a.im, {-b.im[0], -b.im[1]});
+      if (COMPLEX_A && COMPLEX_B) ptx::mma(d[0].re, d[1].re, d[2].re, d[3].re, a.im, b.minus_im);
       if (COMPLEX_A) ptx::mma(d[0].im, d[1].im, d[2].im, d[3].im, a.im, b.re);
     } else {
       ptx::mma(d[0], d[1], d[2], d[3], a.re, b.re);
     }
   }
 
-  template <bool GATHERED>
-  DEVICE static void run(Sums& sums, const Params& p, const Tensors& tensors, const Scheduler&, const Work& work,
-                         Ring& stages, u32 warp) {
-    u32 quad = ptx::thread_index() % WARP / 4, in_quad = ptx::thread_index() % 4;
-    u32 my_a = TileA::of(first_row(warp) + quad, in_quad), my_b = p.b_at + TileB::of(first_column(warp) + quad, in_quad);
+  template <class TileA, class TileB, int COLUMN_STEP, class Sum, int ROW_BLOCKS, int COLUMN_BLOCKS>
+  DEVICE static void add(Sum (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b,
+                         const Operands& operands) {
+#pragma unroll(same<Sum, Complex<double>> ? 1 : 4)  // unrolled, so many complex fragments are loaded early that they spill
+    for (int k = 0; k < TileA::DEPTH; k += 8) {
+      Fragment<4> a[ROW_BLOCKS];
+      for_each_sum<ROW_BLOCKS>([&](int i, int v) {
+        a[i].set(v, TileA::read(in_a, 16 * i + v % 2 * 8, k + v / 2 * 4, operands.is_conjugated(A)));
+      });
 #pragma unroll
-    for (int v = 0; v < ROW_BLOCKS * COLUMN_BLOCKS * 4; ++v) sums[v / 4 / COLUMN_BLOCKS][v / 4 % COLUMN_BLOCKS][v % 4] = {};
-
-#pragma unroll 1
-    for (u32 k_tile = work.first_k; k_tile < work.end_k; ++k_tile, stages.advance()) {
-      stages.wait_until_full();
-      const char *tile_a = stages.data() + my_a, *tile_b = stages.data() + my_b;
+      for (int j = 0; j < COLUMN_BLOCKS; ++j) {
+        Fragment<2> b;
 #pragma unroll
-      for (int k = 0; k < TileA::DEPTH; k += 8) {
-        Fragment<4> a[ROW_BLOCKS];
+        for (int v = 0; v < 2; ++v) b.set(v, TileB::read(in_b, j * COLUMN_STEP, k + v * 4, operands.is_conjugated(B)));
 #pragma unroll
-        for (int v = 0; v < ROW_BLOCKS * 4; ++v)
-          a[v / 4].template load<TileA>(v % 4, tile_a + TileA::of(v / 4 * ROW_STEP + v % 2 * 8, k + v % 4 / 2 * 4),
-                                        tensors.conjugate[A]);
-#pragma unroll
-        for (int j = 0; j < COLUMN_BLOCKS; ++j) {
-          Fragment<2> b;
-#pragma unroll
-          for (int v = 0; v < 2; ++v) b.load<TileB>(v, tile_b + TileB::of(j * COLUMN_STEP, k + v * 4), tensors.conjugate[B]);
-#pragma unroll
-          for (int i = 0; i < ROW_BLOCKS; ++i) multiply(sums[i][j], a[i], b);
-        }
+        for (int i = 0; i < ROW_BLOCKS; ++i)
+          multiply<is_complex<typename TileA::Element>, is_complex<typename TileB::Element>>(sums[i][j], a[i], b);
       }
-      arrive_as_warp(stages.empty());
+    }
+  }
+};
+
+// m16n8k16 in f16 or bf16.
+struct HalfMma {
+  template <class, class> using Sum = float;
+
+  // A lane names one line of the 8 x 8 matrix that starts at (row, k).
+  template <class Tile> DEVICE static u32 line_of(u32 lane, u32 row, u32 k) {
+    return Tile::of(row, k) + Tile::at(lane % 8, 0);
+  }
+  template <class Tile> DEVICE static u32 start_in_a(u32 lane) { return line_of<Tile>(lane, lane & 8, lane / 16 * 8); }
+  template <class Tile> DEVICE static u32 start_in_b(u32 lane) { return line_of<Tile>(lane, 0, lane & 24); }
+
+  template <class TileA, class TileB, int COLUMN_STEP, int ROW_BLOCKS, int COLUMN_BLOCKS>
+  DEVICE static void add(float (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b, const Operands&) {
+#pragma unroll
+    for (int k = 0; k < TileA::DEPTH; k += 32) {
+      u32 a[2 * ROW_BLOCKS][4], b[4];
+#pragma unroll
+      for (int i = 0; i < 2 * ROW_BLOCKS; ++i)
+        ptx::load_matrices<!TileA::K_MAJOR>(a[i], in_a + TileA::of(i % ROW_BLOCKS * 16, k + i / ROW_BLOCKS * 16));
+#pragma unroll
+      for (int j = 0; j < COLUMN_BLOCKS; ++j) {
+        ptx::load_matrices<!TileB::K_MAJOR>(b, in_b + TileB::of(j * COLUMN_STEP, k));
+#pragma unroll
+        for (int i = 0; i < 2 * ROW_BLOCKS; ++i)
+          ptx::mma_of_halves<typename TileA::Element>(sums[i % ROW_BLOCKS][j], a[i],
+                                                      {b[i / ROW_BLOCKS * 2], b[i / ROW_BLOCKS * 2 + 1]});
+      }
     }
   }
 };

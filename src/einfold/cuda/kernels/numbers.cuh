@@ -41,11 +41,13 @@ DEVICE float round_to_odd(double x) {
 
 template <class To, class From> DEVICE To convert(From x) {
   if constexpr (same<To, From>) return x;
+  else if constexpr (same<To, tf32>) return ptx::round_to_tf32(convert<float>(x));
   else if constexpr (is_half<From> || is_fp8<From>) return convert<To>(widen(x));
   else if constexpr (is_complex<From> && is_complex<To>) return {decltype(To::re)(x.re), decltype(To::re)(x.im)};
   else if constexpr (is_complex<From> && same<To, bool>) return x.re != 0 || x.im != 0;
   else if constexpr (is_complex<From>) return convert<To>(x.re);
   else if constexpr (is_complex<To>) return {decltype(To::re)(x), 0};
+  else if constexpr (is_half<To> && sizeof(From) == 1) return convert<To>(float(x));
   else if constexpr ((is_half<To> || is_fp8<To>) && !same<From, float>) return convert<To>(round_to_odd(double(x)));
   else if constexpr (is_half<To>) return ptx::round_pair<To>(x, x).at[0];
   else if constexpr (is_fp8<To>) return round_to_fp8<To>(x);
@@ -55,6 +57,13 @@ template <class To, class From> DEVICE To convert(From x) {
 template <class To, class From> DEVICE Word<To, 2> convert_pair(From first, From second) {
   if constexpr (is_half<To> && same<From, float>) return ptx::round_pair<To>(first, second);
   else return {{convert<To>(first), convert<To>(second)}};
+}
+
+template <class To, class From, int N> DEVICE Raw<N * sizeof(To)> convert_word(Raw<N * sizeof(From)> raw) {
+  auto from = bit_cast<Word<From, N>>(raw);
+  Word<To, N> to;
+  for (int v = 0; v < N; ++v) to.at[v] = convert<To>(from.at[v]);
+  return bit_cast<Raw<N * sizeof(To)>>(to);
 }
 
 // Signed integers wrap, as in NumPy, and C++ promises that only of unsigned ones.

@@ -1,4 +1,4 @@
-// The kernel that copies an operand (A) to a layout that loads well (D).
+// The kernel that copies a tensor (A) to another layout (D), perhaps in another form.
 //
 // A block reads a tile along X, where the source is contiguous, and writes it along X or Y, where the copy is.
 #pragma once
@@ -6,60 +6,112 @@
 
 namespace einfold {
 
+// A form turns an element into one Target in each of PLANES copies, and may find it unfit for that.
+template <class Source_, class Target_> struct Converted {
+  using Source = Source_;
+  using Target = Target_;
+  static constexpr int PLANES = 1;
+
+  DEVICE static bool turn(Source x, Target (&planes)[1], const Operands&) {
+    planes[0] = convert<Target>(x);
+    return true;
+  }
+};
+
+// An f32 as the sum of three bf16, largest first. A c64 has PARTS planes of each piece: (re, im) or (-im, re, im).
+template <int PARTS> struct Pieces {
+  using Source = Either<PARTS == 1, float, Complex<float>>;
+  using Target = bf16;
+  static constexpr int PLANES = 3 * PARTS;
+
+  // Below 2^-100 the last piece may lose bits, and above 2^60 the pieces' products may overflow with opposite signs.
+  DEVICE static bool split(float x, bf16* planes) {
+    u32 magnitude = bit_cast<u32>(x) & 0x7fffffff;
+    for (int piece = 0; piece < 3; ++piece) x -= widen(planes[piece * PARTS] = convert<bf16>(x));
+    return magnitude == 0 || magnitude - (27u << 23) <= 160u << 23;
+  }
+
+  DEVICE static bool turn(Source x, bf16 (&planes)[PLANES], const Operands& operands) {
+    if constexpr (PARTS == 1) {
+      return split(x, planes);
+    } else {
+      x = conjugate_if(operands.is_conjugated(A), x);
+      bool fit = split(x.re, planes + PARTS - 2) & split(x.im, planes + PARTS - 1);
+      for (int plane = 0; plane < PLANES && PARTS == 3; plane += 3) planes[plane].bits = planes[plane + 2].bits ^ 0x8000;
+      return fit;
+    }
+  }
+};
+
 struct PackParams {
-  Operands operands;
+  Operands operands;  // C is a flag, set to 1 if any element is unfit
   Group x, y;
   Divisor x_tiles;
   u32 reads_words, writes_words, writes_along_y;  // a word is 16 bytes; otherwise elements move one by one
+  i64 plane_stride;
   IndexSpace<2, 48> space;
 };
 
-template <int BYTES, int X, int Y> struct Pack {
+template <class Form, int X, int Y> struct Pack {
   using Params = PackParams;
-  using Element = Raw<BYTES>;
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, WORD = 16 / BYTES;
+  using Source = typename Form::Source;
+  using Target = typename Form::Target;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = Form::PLANES > 3 ? 3 : 4;
+  static constexpr int SOURCE_WORD = 16 / sizeof(Source), TARGET_WORD = 16 / sizeof(Target);
 
   struct Shared {
-    Word<Element, WORD> tile[Y][X / WORD];
+    Word<Source, SOURCE_WORD> tile[Y][X / SOURCE_WORD];
     i64 from[X + Y], to[X + Y];
 
     // Swizzled so that both a row of words and a column of elements spread over the banks.
-    DEVICE Element& at(u32 x, u32 y) { return tile[y][x / WORD ^ y / WORD % 8].at[x % WORD]; }
+    template <int WIDTH> DEVICE Raw<WIDTH * sizeof(Source)>& at(u32 x, u32 y) {
+      u32 word = x / SOURCE_WORD, swizzle = (y / TARGET_WORD ^ word / 8) % 8;
+      return reinterpret_cast<Raw<WIDTH * sizeof(Source)>&>(tile[y][word ^ swizzle].at[x % SOURCE_WORD]);
+    }
   };
 
   template <int WIDTH> DEVICE static void read(const Params& p, Shared& shared) {
+    using Moved = Raw<WIDTH * sizeof(Source)>;
     constexpr int PER_LINE = X / WIDTH, LINES_AT_ONCE = THREADS / PER_LINE, BATCH = lesser(Y / LINES_AT_ONCE, 16);
     u32 x = ptx::thread_index() % PER_LINE * WIDTH;
 #pragma unroll 1
     for (u32 y = ptx::thread_index() / PER_LINE; y < Y; y += BATCH * LINES_AT_ONCE) {
-      Raw<WIDTH * BYTES> words[BATCH] = {};
+      Moved words[BATCH] = {};
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         i64 offset = shared.from[x] + shared.from[X + y + i * LINES_AT_ONCE];
-        if (exists(offset)) words[i] = *reinterpret_cast<const Raw<WIDTH * BYTES>*>(p.operands.address[A] + offset);
+        if (exists(offset)) words[i] = *reinterpret_cast<const Moved*>(p.operands.address[A] + offset);
       }
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) reinterpret_cast<Raw<WIDTH * BYTES>&>(shared.at(x, y + i * LINES_AT_ONCE)) = words[i];
+      for (int i = 0; i < BATCH; ++i) shared.template at<WIDTH>(x, y + i * LINES_AT_ONCE) = words[i];
     }
   }
 
   template <int WIDTH, bool ALONG_Y> DEVICE static void write(const Params& p, Shared& shared) {
-    constexpr int PER_LINE = X / WIDTH;
-#pragma unroll 4
+    constexpr int PER_LINE = X / WIDTH, AT_ONCE = ALONG_Y ? 1 : lesser(WIDTH, SOURCE_WORD);
+    bool fit = true;
+#pragma unroll(Form::PLANES > 1 || WIDTH > 8 ? 1 : 4)
     for (u32 i = ptx::thread_index(); i < X * Y / WIDTH; i += THREADS) {
       u32 place = i % PER_LINE * WIDTH, line = i / PER_LINE;
       u32 x = ALONG_Y ? line % X : place, y = ALONG_Y ? line / X * X + place : line;
-      i64 offset = shared.to[x] + shared.to[X + y];
-      Raw<WIDTH * BYTES> word;
-      if constexpr (ALONG_Y) {
-        Word<Element, WIDTH> column;
-        for (int v = 0; v < WIDTH; ++v) column.at[v] = shared.at(x, y + v);
-        word = bit_cast<Raw<WIDTH * BYTES>>(column);
-      } else {
-        word = reinterpret_cast<Raw<WIDTH * BYTES>&>(shared.at(x, y));
+      Word<Target, WIDTH> words[Form::PLANES];
+#pragma unroll
+      for (int first = 0; first < WIDTH; first += AT_ONCE) {
+        auto some = bit_cast<Word<Source, AT_ONCE>>(shared.template at<AT_ONCE>(x + !ALONG_Y * first, y + ALONG_Y * first));
+#pragma unroll
+        for (int v = 0; v < AT_ONCE; ++v) {
+          Target planes[Form::PLANES];
+          fit &= Form::turn(some.at[v], planes, p.operands);
+          for (int plane = 0; plane < Form::PLANES; ++plane) words[plane].at[first + v] = planes[plane];
+        }
       }
-      ptx::store_global(p.operands.address[D] + offset, word, exists(offset));
+      i64 offset = shared.to[x] + shared.to[X + y];
+#pragma unroll
+      for (int plane = 0; plane < Form::PLANES; ++plane)
+        ptx::store_global(p.operands.address[D] + offset + plane * p.plane_stride,
+                          bit_cast<Raw<WIDTH * sizeof(Target)>>(words[plane]), exists(offset));
     }
+    if (!fit) *reinterpret_cast<u32*>(p.operands.address[C]) = 1;
   }
 
   DEVICE static void run(const Params& p) {
@@ -72,11 +124,11 @@ template <int BYTES, int X, int Y> struct Pack {
       shared.to[thread] = p.space.offset<D>(group, tile, position);
     }
     ptx::sync_block();
-    ptx::follow_previous_kernel();
-    p.reads_words ? read<WORD>(p, shared) : read<1>(p, shared);
+    if (!p.operands.wait_for_turn()) return;
+    p.reads_words ? read<SOURCE_WORD>(p, shared) : read<1>(p, shared);
     ptx::sync_block();
-    if (p.writes_along_y) p.writes_words ? write<WORD, true>(p, shared) : write<1, true>(p, shared);
-    else p.writes_words ? write<WORD, false>(p, shared) : write<1, false>(p, shared);
+    if (p.writes_along_y) p.writes_words ? write<TARGET_WORD, true>(p, shared) : write<1, true>(p, shared);
+    else p.writes_words ? write<TARGET_WORD, false>(p, shared) : write<1, false>(p, shared);
   }
 };
 

@@ -4,6 +4,13 @@
 
 namespace einfold::ptx {
 
+// The wgmma family is for sm_90a alone. The rest must also compile for sm_80 and for GPUs after Hopper.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define ON_HOPPER(...) __VA_ARGS__
+#else
+#define ON_HOPPER(...)
+#endif
+
 // Threads. Grids and blocks have one dimension.
 
 DEVICE u32 thread_index() { return threadIdx.x; }
@@ -18,10 +25,14 @@ DEVICE i32 from_lane(i32 value, u32 lane) { return __shfl_sync(~0u, value, lane)
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 template <int ID, int THREADS> DEVICE void sync_team() { asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory"); }
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void sync_cluster() { ON_HOPPER(asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory")); }
 
-template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
-template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N> DEVICE void shrink_registers() {
+  ON_HOPPER(asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)));
+}
+template <int N> DEVICE void grow_registers() {
+  ON_HOPPER(asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)));
+}
 
 // Lets the stream's next kernel start its set-up, then waits for the results of the one before.
 DEVICE void follow_previous_kernel() {
@@ -51,7 +62,7 @@ DEVICE void barrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void fence_barrier_init() { ON_HOPPER(asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory")); }
 
 DEVICE void arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -75,8 +86,13 @@ DEVICE void arrive_after_copies(u64* barrier) {
 }
 
 // Waits until the phase of this parity is over.
+#if __CUDA_ARCH__ >= 900
+#define POLL "mbarrier.try_wait"
+#else
+#define POLL "mbarrier.test_wait"
+#endif
 DEVICE void wait(u64* barrier, u32 parity) {
-  asm volatile("{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra AGAIN; }"
+  asm volatile("{ .reg .pred over; AGAIN: " POLL ".parity.shared::cta.b64 over, [%0], %1; @!over bra AGAIN; }"
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
@@ -91,6 +107,9 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
     asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }"
                  ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES) : "memory");
 }
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
@@ -133,6 +152,25 @@ DEVICE float widen(f16 x) {
   return wide;
 }
 
+template <class T> DEVICE T exp(T x) { return ::exp(x); }
+template <class T> DEVICE T erfc(T x) { return ::erfc(x); }
+DEVICE float clamped_magnitude(float x, float most) { return fminf(fabsf(x), most); }
+
+#define OF_ONE_FLOAT(NAME, INSTRUCTION)        \
+  DEVICE float NAME(float x) {                 \
+    asm(INSTRUCTION ";" : "+f"(x));            \
+    return x;                                  \
+  }
+OF_ONE_FLOAT(relu, "max.NaN.f32 %0, %0, 0f00000000")
+OF_ONE_FLOAT(rough_exp2, "ex2.approx.ftz.f32 %0, %0")
+OF_ONE_FLOAT(rough_reciprocal, "rcp.approx.ftz.f32 %0, %0")
+
+DEVICE tf32 round_to_tf32(float x) {
+  tf32 rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded.bits) : "f"(x));
+  return rounded;
+}
+
 // Rounds two floats to nearest even, as f16 or bf16.
 template <class T> DEVICE Word<T, 2> round_pair(float first, float second) {
   u32 pair;
@@ -143,12 +181,46 @@ template <class T> DEVICE Word<T, 2> round_pair(float first, float second) {
 
 // Tensor cores
 
-// One warp's m16n8k8 product in f64.
+// One warp's m16n8k8 product in f64. sm_80 has only m8n8k4, whose fragments are quarters of these.
 DEVICE void mma(double& d0, double& d1, double& d2, double& d3, const double (&a)[4], const double (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+d"(d0), "+d"(d1), "+d"(d2), "+d"(d3)
                : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+  double* d[] = {&d0, &d1, &d2, &d3};
+  for (int v = 0; v < 4; ++v)
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(*d[v % 2 * 2]), "+d"(*d[v % 2 * 2 + 1]) : "d"(a[v]), "d"(b[v / 2]));
+#endif
+}
+
+#define MMA(SHAPE, TYPE, BITS)                                                     \
+  asm volatile("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32"      \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
+               : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)                            \
+               : "r"(a[0] BITS), "r"(a[1] BITS), "r"(a[2] BITS), "r"(a[3] BITS), "r"(b[0] BITS), "r"(b[1] BITS))
+
+// The same in TF32.
+DEVICE void mma(float& d0, float& d1, float& d2, float& d3, const tf32 (&a)[4], const tf32 (&b)[2]) {
+  MMA("m16n8k8", "tf32", .bits);
+}
+
+// One warp's m16n8k16 product in f16 or bf16, two elements to a register.
+template <class T> DEVICE void mma_of_halves(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  float &d0 = d[0], &d1 = d[1], &d2 = d[2], &d3 = d[3];
+  if constexpr (same<T, f16>) MMA("m16n8k16", "f16", );
+  else MMA("m16n8k16", "bf16", );
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lane 8i + j gives line j of matrix i, and gets a pair of each matrix.
+#define LDMATRIX(TRANSPOSE)                                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANSPOSE ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(line)) : "memory")
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* line) {
+  if constexpr (TRANSPOSED) LDMATRIX(".trans");
+  else LDMATRIX("");
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -159,9 +231,10 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving a use of a sum across the wait for the wgmma that writes it.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(i32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
 // wgmma names each of its N / 2 sums, so each N needs its own text. Operands 0 to 2 are a, b and add.
-#define SUMS(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
+#define SUMS(AS, j) AS(d[j][0]), AS(d[j][1]), AS(d[j][2]), AS(d[j][3])
 #define REGISTERS_8 "%3,%4,%5,%6"
 #define REGISTERS_16 REGISTERS_8 ",%7,%8,%9,%10"
 #define REGISTERS_24 REGISTERS_16 ",%11,%12,%13,%14"
@@ -174,42 +247,58 @@ DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define REGISTERS_192 REGISTERS_160 ",%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98"
 #define REGISTERS_224 REGISTERS_192 ",%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114"
 #define REGISTERS_256 REGISTERS_224 ",%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130"
-#define SUMS_8 SUMS(0)
-#define SUMS_16 SUMS_8, SUMS(1)
-#define SUMS_24 SUMS_16, SUMS(2)
-#define SUMS_32 SUMS_24, SUMS(3)
-#define SUMS_48 SUMS_32, SUMS(4), SUMS(5)
-#define SUMS_64 SUMS_48, SUMS(6), SUMS(7)
-#define SUMS_96 SUMS_64, SUMS(8), SUMS(9), SUMS(10), SUMS(11)
-#define SUMS_128 SUMS_96, SUMS(12), SUMS(13), SUMS(14), SUMS(15)
-#define SUMS_160 SUMS_128, SUMS(16), SUMS(17), SUMS(18), SUMS(19)
-#define SUMS_192 SUMS_160, SUMS(20), SUMS(21), SUMS(22), SUMS(23)
-#define SUMS_224 SUMS_192, SUMS(24), SUMS(25), SUMS(26), SUMS(27)
-#define SUMS_256 SUMS_224, SUMS(28), SUMS(29), SUMS(30), SUMS(31)
-#define WGMMA(N, TYPE, TRANSPOSES)                                                             \
-  asm volatile("{ .reg .pred add; setp.ne.u32 add, %2, 0;"                                     \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                 \
-               " {" REGISTERS_##N "}, %0, %1, add, 1, 1, " TRANSPOSES "; }"                    \
-               : "+l"(a), "+l"(b), "+r"(add), SUMS_##N : "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)))
-#define WGMMA_OF_WIDTH(N, TRANSPOSES)                                                          \
-  template <class T, bool A_K_MAJOR, bool B_K_MAJOR>                                           \
-  DEVICE void wgmma(float (&d)[N / 8][4], u64 a, u64 b, u32 add) {                             \
-    if constexpr (same<T, f16>) WGMMA(N, "f16", TRANSPOSES);                                   \
-    else WGMMA(N, "bf16", TRANSPOSES);                                                         \
+#define SUMS_8(AS) SUMS(AS, 0)
+#define SUMS_16(AS) SUMS_8(AS), SUMS(AS, 1)
+#define SUMS_24(AS) SUMS_16(AS), SUMS(AS, 2)
+#define SUMS_32(AS) SUMS_24(AS), SUMS(AS, 3)
+#define SUMS_48(AS) SUMS_32(AS), SUMS(AS, 4), SUMS(AS, 5)
+#define SUMS_64(AS) SUMS_48(AS), SUMS(AS, 6), SUMS(AS, 7)
+#define SUMS_96(AS) SUMS_64(AS), SUMS(AS, 8), SUMS(AS, 9), SUMS(AS, 10), SUMS(AS, 11)
+#define SUMS_128(AS) SUMS_96(AS), SUMS(AS, 12), SUMS(AS, 13), SUMS(AS, 14), SUMS(AS, 15)
+#define SUMS_160(AS) SUMS_128(AS), SUMS(AS, 16), SUMS(AS, 17), SUMS(AS, 18), SUMS(AS, 19)
+#define SUMS_192(AS) SUMS_160(AS), SUMS(AS, 20), SUMS(AS, 21), SUMS(AS, 22), SUMS(AS, 23)
+#define SUMS_224(AS) SUMS_192(AS), SUMS(AS, 24), SUMS(AS, 25), SUMS(AS, 26), SUMS(AS, 27)
+#define SUMS_256(AS) SUMS_224(AS), SUMS(AS, 28), SUMS(AS, 29), SUMS(AS, 30), SUMS(AS, 31)
+
+// The text that depends on the types: K with the types' names, and the scales and transposes that the form has.
+template <class A, class B> struct Head;
+#define HEAD(A, B, LETTERS) template <> struct Head<A, B> { static constexpr char TEXT[] = LETTERS; };
+HEAD(f16, f16, "k16.f32.f16.f16")     HEAD(bf16, bf16, "k16.f32.bf16.bf16") HEAD(tf32, tf32, "k8.f32.tf32.tf32")
+HEAD(e4m3, e4m3, "k32.f32.e4m3.e4m3") HEAD(e4m3, e5m2, "k32.f32.e4m3.e5m2")
+HEAD(e5m2, e4m3, "k32.f32.e5m2.e4m3") HEAD(e5m2, e5m2, "k32.f32.e5m2.e5m2")
+HEAD(i8, i8, "k32.s32.s8.s8")         HEAD(i8, u8, "k32.s32.s8.u8")
+HEAD(u8, i8, "k32.s32.u8.s8")         HEAD(u8, u8, "k32.s32.u8.u8")
+struct IntegerTail { static constexpr char TEXT[] = " "; };
+struct FloatTail { static constexpr char TEXT[] = ", 1, 1"; };
+template <bool A_K_MAJOR, bool B_K_MAJOR> struct HalfTail {
+  static constexpr char TEXT[] = {',', '1', ',', '1', ',', '1' - A_K_MAJOR, ',', '1' - B_K_MAJOR, 0};
+};
+
+#define WGMMA(N, HEAD_AT, TAIL_AT, AS)                                                                    \
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N HEAD_AT  \
+               " {" REGISTERS_##N "}, %0, %1, add" TAIL_AT "; }"                                          \
+               : "+l"(a), "+l"(b), "+r"(add), SUMS_##N(AS) : "C"(Head<A, B>::TEXT), "C"(Tail::TEXT))
+#define WGMMA_OF_WIDTH(N, HEAD_AT, TAIL_AT)                              \
+  template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Sum> \
+  DEVICE void wgmma(Sum (&d)[N / 8][4], u64 a, u64 b, u32 add) {         \
+    using Tail = Either<sizeof(A) == 2, HalfTail<A_K_MAJOR, B_K_MAJOR>, Either<same<Sum, float>, FloatTail, IntegerTail>>; \
+    if constexpr (same<Sum, float>) WGMMA(N, HEAD_AT, TAIL_AT, "+f");    \
+    else WGMMA(N, HEAD_AT, TAIL_AT, "+r");                               \
   }
 
-// One warpgroup's m64nNk16 product of the matrices that descriptors `a` and `b` name. It overwrites d unless `add`.
-WGMMA_OF_WIDTH(8, "%7, %8")
-WGMMA_OF_WIDTH(16, "%11, %12")
-WGMMA_OF_WIDTH(24, "%15, %16")
-WGMMA_OF_WIDTH(32, "%19, %20")
-WGMMA_OF_WIDTH(48, "%27, %28")
-WGMMA_OF_WIDTH(64, "%35, %36")
-WGMMA_OF_WIDTH(96, "%51, %52")
-WGMMA_OF_WIDTH(128, "%67, %68")
-WGMMA_OF_WIDTH(160, "%83, %84")
-WGMMA_OF_WIDTH(192, "%99, %100")
-WGMMA_OF_WIDTH(224, "%115, %116")
-WGMMA_OF_WIDTH(256, "%131, %132")
+// One warpgroup's product of 64 x N, over 32 bytes of K, of the matrices that descriptors `a` and `b` name.
+// It overwrites d unless `add`. Only 16-bit types may be MN-major.
+WGMMA_OF_WIDTH(8, "%7", "%8")
+WGMMA_OF_WIDTH(16, "%11", "%12")
+WGMMA_OF_WIDTH(24, "%15", "%16")
+WGMMA_OF_WIDTH(32, "%19", "%20")
+WGMMA_OF_WIDTH(48, "%27", "%28")
+WGMMA_OF_WIDTH(64, "%35", "%36")
+WGMMA_OF_WIDTH(96, "%51", "%52")
+WGMMA_OF_WIDTH(128, "%67", "%68")
+WGMMA_OF_WIDTH(160, "%83", "%84")
+WGMMA_OF_WIDTH(192, "%99", "%100")
+WGMMA_OF_WIDTH(224, "%115", "%116")
+WGMMA_OF_WIDTH(256, "%131", "%132")
 
 }  // namespace einfold::ptx

@@ -1,5 +1,6 @@
 // The producer for operands whose strides suit the tensor memory accelerator. One warp drives it.
 #pragma once
+#include "ring.cuh"
 #include "scheduler.cuh"
 
 namespace einfold {
@@ -64,6 +65,10 @@ template <Role ROLE> struct Tma {
       move(k_at, p.row_moves_end, p.k_moves_end, k + lane);
     }
     for (int d = 0; d < 5; ++d) at[d] = tile_at[d] + ptx::from_lane(k_at[d], k - first_located_k);
+  }
+
+  DEVICE void pass(u64* full) const {
+    if (drives) arrive_as_warp(full);
   }
 
   DEVICE void load(char* tile, u64* full) const {

@@ -1,7 +1,6 @@
-// The mainloop for f16 and bf16 on Hopper: two warpgroups multiply straight from shared memory.
+// The mainloops for Hopper's tensor cores: two warpgroups multiply straight from shared memory.
 #pragma once
-#include "ring.cuh"
-#include "scheduler.cuh"
+#include "mainloop.cuh"
 
 namespace einfold {
 
@@ -27,51 +26,121 @@ template <class Element_, int ROWS_, int DEPTH_, bool K_MAJOR_, int WIDTH> struc
 // How wgmma finds one operand in a stage. Distances count 16 bytes, as a descriptor's address does.
 struct Matrix {
   u64 descriptor;  // with the address counted from the start of the stage
-  u32 next_64_rows;
-  u32 step[8];  // to each 16 of K
+  u32 next_64_rows, next_plane;
+  u32 step[8];  // to each 32 bytes of K
 };
 
 struct WgmmaParams { Matrix a, b; };
 
-template <class Element, int ROWS_, int COLUMNS_, int DEPTH, bool A_K_MAJOR, bool B_K_MAJOR> struct Wgmma {
+// What the two mainloops share.
+template <class TileA, class TileB> struct WarpgroupProducts {
   using Params = WgmmaParams;
-  using Sum = float;
-  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_;
-  static constexpr int ROW_BLOCKS = ROWS / 128, COLUMN_BLOCKS = COLUMNS / 8, ROW_STEP = 64, COLUMN_STEP = 8;
-  using Sums = Sum[ROW_BLOCKS][COLUMN_BLOCKS][4];
+  static constexpr int ROWS = TileA::ROWS, COLUMNS = TileB::ROWS, ROW_STEP = 64, COLUMN_STEP = 8;
+  static constexpr int ROW_BLOCKS = ROWS / 128, COLUMN_BLOCKS = COLUMNS / 8;
+  static constexpr int STEPS = TileA::DEPTH * sizeof(typename TileA::Element) / 32;
 
   DEVICE static u32 first_row(u32 warp) { return warp / 4 * (ROWS / 2) + warp % 4 * 16; }
   DEVICE static u32 first_column(u32) { return 0; }
 
-  template <bool GATHERED>
-  DEVICE static void run(Sums& sums, const Params& p, const Tensors&, const Scheduler& scheduler, const Work& work,
-                         Ring& stages, u32 warp) {
-    // A block's producer may write into its partner's stage, so both hear that a stage is free.
+  // Waits for a stage, and returns its address as a descriptor counts it.
+  template <bool GATHERED> DEVICE static u32 acquire(const Ring& stages) {
+    stages.wait_until_full();
+    if constexpr (GATHERED) ptx::fence_async_proxy();
+    return (ptx::shared_address(stages.data()) & 0x3ffff) >> 4;
+  }
+
+  // A block's producer may write into its partner's stage, so both hear that a stage is free.
+  DEVICE static void release(u64* empty, const Scheduler& scheduler) {
     u32 lane = ptx::thread_index() % WARP;
-    bool releases = lane < scheduler.cluster_size();
-    u64 my_rows = p.a.descriptor + warp / 4 * ROW_BLOCKS * p.a.next_64_rows;
+    if (lane < scheduler.cluster_size()) ptx::arrive_in_block(empty, lane);
+  }
+
+  // `a` and `b` are distances from the descriptors' addresses.
+  template <class Blocks> DEVICE static void multiply(Blocks& d, const Params& p, u32 a, u32 b, int step, bool add) {
+    ptx::wgmma<typename TileA::Element, typename TileB::Element, TileA::K_MAJOR, TileB::K_MAJOR>(
+        d, p.a.descriptor + (a + p.a.step[step]), p.b.descriptor + (b + p.b.step[step]), add);
+  }
+};
+
+// All of K is summed in the tensor cores.
+template <class Sum_, class TileA, class TileB> struct Wgmma : WarpgroupProducts<TileA, TileB> {
+  using Base = WarpgroupProducts<TileA, TileB>;
+  using Sum = Sum_;
+  static constexpr int SUM_REGISTERS = Base::ROW_BLOCKS * Base::COLUMN_BLOCKS * 4;
+
+  template <bool GATHERED, class Sums>
+  DEVICE static void run(Sums& sums, const WgmmaParams& p, const Tensors&, const Scheduler& scheduler, const Work& work,
+                         Ring& stages, u32 warp) {
+    u32 my_rows = warp / 4 * Base::ROW_BLOCKS * p.a.next_64_rows;
 #pragma unroll 1
     for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
-      stages.wait_until_full();
-      if constexpr (GATHERED) ptx::fence_async_proxy();
-      u32 stage = (ptx::shared_address(stages.data()) & 0x3ffff) >> 4;
+      u32 stage = Base::template acquire<GATHERED>(stages);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < DEPTH / 16; ++step) {
-        u64 a = my_rows + (stage + p.a.step[step]), b = p.b.descriptor + (stage + p.b.step[step]);
+      for (int step = 0; step < Base::STEPS; ++step)
 #pragma unroll
-        for (int i = 0; i < ROW_BLOCKS; ++i)
-          ptx::wgmma<Element, A_K_MAJOR, B_K_MAJOR>(sums[i], a + i * p.a.next_64_rows, b, step || k != work.first_k);
-      }
+        for (int i = 0; i < Base::ROW_BLOCKS; ++i)
+          Base::multiply(sums[i], p, stage + my_rows + i * p.a.next_64_rows, stage, step, step || k != work.first_k);
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      if (releases && k != work.first_k) ptx::arrive_in_block(stages.previous_empty(), lane);
+      if (k != work.first_k) Base::release(stages.previous_empty(), scheduler);
     }
     ptx::wgmma_wait<0>();
-    if (releases) ptx::arrive_in_block(stages.previous_empty(), lane);
+    Base::release(stages.previous_empty(), scheduler);
 #pragma unroll
-    for (int v = 0; v < ROW_BLOCKS * COLUMN_BLOCKS * 4; ++v)
-      ptx::pin(sums[v / 4 / COLUMN_BLOCKS][v / 4 % COLUMN_BLOCKS][v % 4]);
+    for (auto& blocks : sums) for_each_sum<Base::COLUMN_BLOCKS>([&](int j, int v) { ptx::pin(blocks[j][v]); });
+  }
+};
+
+// Tensor cores truncate as they add, and keep only some 14 bits for fp8. Here they sum one stage at a time, and
+// ordinary cores add the stages up while the other warpgroup has the tensor cores.
+//
+// With three PIECES, the operands are f32 or c64 split into planes of bf16 (see `Pieces` in pack.cuh).
+// A complex product is [re | im] = a.re [b.re | b.im] + a.im [-b.im | b.re]: one wgmma spans two planes of B.
+template <class Sum_, class TileA, class TileB, int PIECES> struct PromotingWgmma : WarpgroupProducts<TileA, TileB> {
+  using Base = WarpgroupProducts<TileA, TileB>;
+  using Sum = Sum_;
+  static constexpr int PARTS = is_complex<Sum> ? 2 : 1, BLOCKS = Base::COLUMN_BLOCKS;
+  static constexpr int SUM_REGISTERS = (Base::ROW_BLOCKS + 1) * BLOCKS * PARTS * 4;
+
+  // The smallest products come first, so that what is truncated from them is far below the result's last place.
+  DEVICE static void multiply_pieces(float (&partial)[BLOCKS * PARTS][4], const WgmmaParams& p, u32 a, u32 b) {
+    bool add = false;
+#pragma unroll
+    for (int order = PIECES - 1; order >= 0; --order)
+#pragma unroll
+      for (int piece = 0; piece <= order; ++piece)
+#pragma unroll
+        for (int i = 0; i < PARTS * Base::STEPS; ++i, add = true) {
+          int part = i / Base::STEPS, plane_b = PARTS == 2 ? 3 * (order - piece) + 1 - part : order - piece;
+          Base::multiply(partial, p, a + (piece * PARTS + part) * p.a.next_plane, b + plane_b * p.b.next_plane,
+                         i % Base::STEPS, add);
+        }
+  }
+
+  template <bool GATHERED, class Sums>
+  DEVICE static void run(Sums& sums, const WgmmaParams& p, const Tensors&, const Scheduler& scheduler, const Work& work,
+                         Ring& stages, u32 warp) {
+    u32 my_rows = warp / 4 * Base::ROW_BLOCKS * p.a.next_64_rows;
+    clear(sums);
+#pragma unroll 1
+    for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
+      u32 stage = Base::template acquire<GATHERED>(stages);
+#pragma unroll
+      for (int i = 0; i < Base::ROW_BLOCKS; ++i) {
+        float partial[BLOCKS * PARTS][4];
+        ptx::wgmma_fence();
+        multiply_pieces(partial, p, stage + my_rows + i * p.a.next_64_rows, stage);
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<0>();
+        if (i == Base::ROW_BLOCKS - 1) Base::release(stages.empty(), scheduler);
+        for_each_sum<BLOCKS * PARTS>([&](int j, int v) { ptx::pin(partial[j][v]); });
+        for_each_sum<BLOCKS>([&](int j, int v) {
+          if constexpr (PARTS == 2) sums[i][j][v] = plus(sums[i][j][v], {partial[j][v], partial[BLOCKS + j][v]});
+          else sums[i][j][v] += partial[j][v];
+        });
+      }
+    }
   }
 };
 

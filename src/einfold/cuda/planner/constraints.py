@@ -7,7 +7,7 @@ from ...config import Config
 from ...problem import Modes, Problem, Role
 from ..gpu import Gpu
 from . import params
-from .families import Family
+from .family import Family
 from .shared_memory import FEWEST_STAGES, MAX_STAGES
 from .tiling import Tiling, by_stride, tilings
 from .traffic import Load

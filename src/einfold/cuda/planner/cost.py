@@ -1,9 +1,11 @@
 """The cost model: a design's time on an H100. It has only to put designs in the right order."""
 
-from ...problem import Problem, size
+from ...problem import Problem, Role, size
 from ..gpu import BANDWIDTH, Gpu
-from .design import Design, Feed
-from .families import Family
+from . import copying
+from .design import Design
+from .family import Family
+from .feeds import Feed
 from .tiling import ceil_div
 from .traffic import LOAD_PER_BYTE
 
@@ -27,8 +29,10 @@ def overlapped(*times: float) -> float:
 def seconds(design: Design, gpu: Gpu) -> float:
     problem, a, b = design.problem, design.a.load, design.b.load
     rows, columns, slices = design.m.size, design.n.size, design.slices
-    staged_size = design.family.sum.size if slices > 1 or problem.c else problem.d.dtype.size
+    staged_size = design.epilogue.staged_size
 
+    if design.b_stays:
+        b = b._replace(fabric_cycles=0, issue_cycles=0)
     fabric = a.fabric_cycles / design.cluster[1] + b.fabric_cycles / design.cluster[0]
     issue = max(a.issue_cycles, b.issue_cycles) if a.boxes and b.boxes else a.issue_cycles + b.issue_cycles
     products = design.family.cycles(rows, columns, design.k.size) + PER_STAGE
@@ -45,27 +49,37 @@ def seconds(design: Design, gpu: Gpu) -> float:
 
     result_bytes = size(problem.kept) * staged_size * slices if slices > 1 else problem.bytes_of("d")
     memory = problem.bytes_of("c") + result_bytes * (1 + STORE_RUN_OVERHEAD / design.store.run_bytes)
-    memory += problem.bytes_of("a") * (1 + LOAD_RUN_OVERHEAD / a.run_bytes)
-    memory += problem.bytes_of("b") * (1 + LOAD_RUN_OVERHEAD / b.run_bytes)
+    memory += (design.a.packed_bytes or problem.bytes_of("a")) * (1 + LOAD_RUN_OVERHEAD / a.run_bytes)
+    memory += (design.b.packed_bytes or problem.bytes_of("b")) * (1 + LOAD_RUN_OVERHEAD / b.run_bytes)
 
-    total = LAUNCH_SECONDS + overlapped(on_chip, memory / BANDWIDTH) + _packing(design.a) + _packing(design.b)
+    total = (
+        LAUNCH_SECONDS
+        + overlapped(on_chip, memory / BANDWIDTH)
+        + _packing(problem, design.a)
+        + _packing(problem, design.b)
+    )
     if slices > 1:
         total += EXTRA_LAUNCH_SECONDS + (result_bytes + problem.bytes_of("d")) / (0.6 * BANDWIDTH)
     return total * (1.005 if design.cluster_size > 1 else 1)
 
 
-def _packing(feed: Feed) -> float:
-    return pack_seconds(feed.packed_bytes) if feed.packing else 0
+def _packing(problem: Problem, feed: Feed) -> float:
+    return copying.seconds(problem.bytes_of(feed.packing.role) + feed.packed_bytes) if feed.packing else 0
 
 
-def pack_seconds(packed_bytes: int) -> float:
-    return EXTRA_LAUNCH_SECONDS + 2 * packed_bytes / (0.85 * BANDWIDTH)
+def pack_seconds(problem: Problem, role: Role, family: Family) -> float:
+    form = family.form(role)
+    return copying.seconds(problem.bytes_of(role) * (1 + form.dtype.size * form.planes / problem.dtype(role).size))
 
 
 def hope(problem: Problem, family: Family, rows: int, columns: int, gpu: Gpu) -> float:
     """About the time that tiles of this shape would take if the strides were ideal. It orders the search."""
     depth = family.depths[0]
-    fabric = (rows * problem.dtype("a").size + columns * problem.dtype("b").size) * depth * LOAD_PER_BYTE
+    fabric = (
+        (rows * family.a.dtype.size * family.a.planes + columns * family.b.dtype.size * family.b.planes)
+        * depth
+        * LOAD_PER_BYTE
+    )
     stage = overlapped(family.cycles(rows, columns, depth) + PER_STAGE, fabric * 0.7, LEAST_PER_STAGE)
     tiles = ceil_div(size(problem.m), rows) * ceil_div(size(problem.n), columns) * size(problem.l)
     k_tiles = size(problem.k) / depth

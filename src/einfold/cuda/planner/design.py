@@ -1,26 +1,22 @@
 """A design: every choice for one run of the tiled kernel."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ...problem import Problem
-from .families import Family
-from .pack import Packing
+from .epilogue import Epilogue
+from .family import Family
+from .feeds import Feed
 from .shared_memory import SharedMemory
 from .split import Split
-from .tiling import Tiling, ceil_div, round_up
-from .traffic import Load, Store
+from .tiling import WORD_BYTES, Tiling, ceil_div, round_up
+from .traffic import Store
 
 WORKSPACE_ALIGNMENT = 256  # of each part, from the workspace's start
-WIDEST_WITH_GATHER = 192  # columns; a wider tile leaves no registers for a warpgroup of producers
 
 
-class Feed(NamedTuple):
-    """How an operand reaches shared memory, perhaps by way of a packed copy."""
-
-    load: Load
-    packing: Packing | None = None
-    packed_bytes: int = 0
+def b_can_stay(n: Tiling, l: Tiling, slices: int) -> bool:
+    """Whether every tile of D needs the same tiles of B. Fetching them again would crowd a few lines of L2."""
+    return n.tiles == l.tiles == slices == 1
 
 
 @dataclass(frozen=True)
@@ -35,6 +31,7 @@ class Design:
     a: Feed
     b: Feed
     store: Store
+    epilogue: Epilogue
     shared: SharedMemory
     cluster: tuple[int, int]
     slices: int
@@ -58,8 +55,12 @@ class Design:
         return rows * columns * self.l.tiles * self.slices
 
     @property
+    def b_stays(self) -> bool:
+        return b_can_stay(self.n, self.l, self.slices) and self.shared.stages % self.k.tiles == 0
+
+    @property
     def storer_threads(self) -> int:
-        return 64 if self.n.size > WIDEST_WITH_GATHER else 128
+        return 64 if self.family.is_wide(self.m.size, self.n.size) else 128
 
     @property
     def workspace_offsets(self) -> tuple[int, int, int]:
@@ -70,4 +71,4 @@ class Design:
     @property
     def workspace_size(self) -> int:
         split = self.split
-        return self.workspace_offsets[2] + (split.bytes if split else 0)
+        return self.workspace_offsets[2] + round_up(split.bytes if split else 0, WORD_BYTES)

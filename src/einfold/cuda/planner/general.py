@@ -1,10 +1,12 @@
 """Launches of the general kernel."""
 
+from ...config import Config
 from ...problem import Mode, Problem, Role, size
 from ..gpu import BANDWIDTH, Gpu
-from ..launch import Kernel, Launch, Place
+from ..launch import Kernel, Launch, Place, Places, Schedule, callers_places
 from . import params
 from .params import template
+from .split import Split
 from .tiling import by_stride, ceil_div
 
 MAX_SLICES = 2**16
@@ -45,7 +47,7 @@ def _team(problem: Problem, gpu: Gpu) -> int:
 def launch(
     problem: Problem,
     gpu: Gpu,
-    places: tuple[Place | None, Place | None, Place | None, Place],
+    places: Places,
     *,
     scales: bool,
     slices: int = 1,
@@ -57,7 +59,7 @@ def launch(
         summed = (Mode("", 0),)
     results, terms, team = size(kept), size(summed), _team(problem, gpu)
     packed = params.GeneralParams(
-        conjugate=params.conjugates(problem),
+        operands=params.operands(problem),
         results=results,
         terms=terms,
         terms_per_slice=ceil_div(terms, slices),
@@ -71,7 +73,7 @@ def launch(
     for index, mode in enumerate(kept + summed):
         narrow = params.divisor(min(max(mode.extent, 1), params.MAX_INDEX))
         packed.modes[index] = params.WideMode(mode.extent, narrow, params.byte_strides(mode, problem))
-    types = problem.a.dtype, problem.b and problem.b.dtype, problem.accumulator, params.output_type(problem)
+    types = problem.a.dtype, problem.b.dtype if problem.b else None, problem.accumulator, params.output_type(problem)
     return Launch(
         Kernel("general.cuh", template("General", *types)),
         bytes(packed),
@@ -82,3 +84,21 @@ def launch(
         threads=_THREADS,
         shared_memory=_THREADS * problem.accumulator.size,
     )
+
+
+def schedule(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Schedule:
+    slice_bytes = Split(problem, 1, problem.accumulator).slice_bytes
+    slices = config.split_k or int(min(useful_slices(problem, gpu), limit / slice_bytes))
+    split = Split(problem, max(min(slices, size(problem.k), MAX_SLICES), 1), problem.accumulator)
+    summary = (f"kernel general, summing in {problem.accumulator}", f"split-K {split.slices} | copies 0")
+    places = callers_places(problem)
+    if split.slices == 1:
+        return Schedule((launch(problem, gpu, places, scales=True),), 0, summary)
+    if split.bytes > limit:
+        raise ValueError(f"{config} needs {split.bytes:,} bytes of workspace, but the limit is {limit:,}.")
+    partials = Place("workspace")
+    first = launch(
+        split.first_pass(), gpu, {**places, "d": partials}, scales=False, slices=split.slices, slice_bytes=slice_bytes
+    )
+    second = launch(split.second_pass(), gpu, {**places, "a": partials}, scales=True)
+    return Schedule((first, second), split.bytes, summary)

@@ -25,13 +25,21 @@ def u32s(names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), c_uint32)
 
 
+Strides = c_int64 * len(ROLES)
 Divisor = struct("Divisor", **u32s("value multiplier shift"))
-Operands = struct("Operands", address=c_uint64 * 4, alpha=c_uint64 * 2, beta=c_uint64 * 2)
-Carry = struct("Carry", period=Divisor, jump=c_int64 * 4)
-PackedAxis = struct("Axis", tile=Divisor, tiles=Divisor, **u32s("extent first_carry end_carry"), stride=c_int64 * 4)
+Operands = struct(
+    "Operands",
+    address=c_uint64 * len(ROLES),
+    gate=c_uint64,
+    alpha=c_uint64 * 2,
+    beta=c_uint64 * 2,
+    **u32s("conjugates gate_value"),
+)
+Carry = struct("Carry", period=Divisor, jump=Strides)
+PackedAxis = struct("Axis", tile=Divisor, tiles=Divisor, **u32s("extent first_carry end_carry"), stride=Strides)
 Group = struct("Group", **u32s("first_axis end_axis"))
 TileSpace = struct("IndexSpace", axes=PackedAxis * MAX_AXES, carries=Carry * MAX_MODES)
-Tensors = struct("Tensors", operands=Operands, conjugate=c_uint32 * 4, groups=Group * 4, space=TileSpace)
+Tensors = struct("Tensors", operands=Operands, groups=Group * 4, space=TileSpace)
 Scheduler = struct(
     "Scheduler",
     **u32s("units cluster_m cluster_n"),
@@ -50,25 +58,25 @@ TmaParams = struct(
     padding=c_uint8 * 40,
 )
 GatherParams = struct("GatherParams", tables_at=c_uint32)
-Matrix = struct("Matrix", descriptor=c_uint64, next_64_rows=c_uint32, step=c_uint32 * 8)
+Matrix = struct("Matrix", descriptor=c_uint64, **u32s("next_64_rows next_plane"), step=c_uint32 * 8)
 WgmmaParams = struct("WgmmaParams", a=Matrix, b=Matrix)
-MmaParams = struct("MmaParams", b_at=c_uint32)
+WarpParams = struct("WarpParams", b_at=c_uint32)
 RowDigit = struct("RowDigit", count=Divisor, weight=c_uint32)
 EpilogueParams = struct(
     "EpilogueParams",
     chunks=RingPlace,
-    **u32s("tables_at word_elements"),
+    vectors=RingPlace,
+    **u32s("varies_with_row tables_at word_elements"),
     run_words=Divisor,
     lines_at_once=Divisor,
     runs_at_once=c_uint32,
     slice_stride=c_int64,
     row_digits=RowDigit * MAX_ROW_DIGITS,
 )
-WideMode = struct("WideMode", extent=c_uint64, narrow=Divisor, stride=c_int64 * 4)
+WideMode = struct("WideMode", extent=c_uint64, narrow=Divisor, stride=Strides)
 GeneralParams = struct(
     "GeneralParams",
     operands=Operands,
-    conjugate=c_uint32 * 4,
     **dict.fromkeys(["results", "terms", "terms_per_slice"], c_uint64),
     slice_stride=c_int64,
     slices=Divisor,
@@ -81,6 +89,7 @@ PackParams = struct(
     groups=Group * 2,
     x_tiles=Divisor,
     **u32s("reads_words writes_words writes_along_y"),
+    plane_stride=c_int64,
     space=struct("IndexSpace", axes=PackedAxis * 2, carries=Carry * MAX_MODES),
 )
 
@@ -105,8 +114,10 @@ def byte_strides(mode: Mode, problem: Problem) -> tuple[int, ...]:
     return tuple(mode.stride(role) * each.dtype.size if (each := problem.element(role)) else 0 for role in ROLES)
 
 
-def conjugates(problem: Problem) -> tuple[bool, ...]:
-    return tuple(bool((element := problem.element(role)) and element.conjugate) for role in ROLES)
+def operands(problem: Problem) -> Any:
+    """The start of every kernel's parameters. The launcher fills in the addresses and scalars."""
+    elements = map(problem.element, ROLES)
+    return Operands(conjugates=sum(element.conjugate << bit for bit, element in enumerate(elements) if element))
 
 
 def fill_space(params: Any, tilings: Sequence[Tiling], problem: Problem) -> None:
@@ -141,6 +152,7 @@ def type_name(dtype: DType | None) -> str:
         "float8_e5m2": "e5m2",
         "float16": "f16",
         "bfloat16": "bf16",
+        "tf32": "tf32",
         "float32": "float",
         "float64": "double",
         "complex64": "Complex<float>",
@@ -158,4 +170,5 @@ def template(name: str, *arguments: str | int | bool | DType | None) -> str:
 
 
 def output_type(problem: Problem) -> str:
-    return template("Output", problem.scalar, problem.c and problem.c.dtype, problem.d.dtype)
+    types = [element.dtype if element else None for element in (problem.c, problem.d, problem.scale_a, problem.scale_b)]
+    return template("Output", problem.scalar, *types, f"Activation::{problem.activation or 'none'}")

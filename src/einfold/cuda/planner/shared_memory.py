@@ -1,6 +1,6 @@
 """How a block's shared memory is divided between the epilogue and the pipeline's stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from .tiling import WORD_BYTES, ceil_div, round_up
@@ -22,6 +22,11 @@ class SharedMemory:
     chunk_bytes: int
     chunk_columns: int
     table_bytes: int
+
+    def in_laps_of(self, k_tiles: int) -> "SharedMemory":
+        """With fewer stages, if enough are left, so that each always holds the same one of these k-tiles."""
+        stages = self.stages - self.stages % k_tiles
+        return replace(self, stages=stages) if stages >= min(self.stages, ENOUGH_STAGES) else self
 
     @property
     def chunks_at(self) -> int:
@@ -46,10 +51,6 @@ class SharedMemory:
 
 def gather_table_bytes(rows: int) -> int:
     return (K_TABLE_ENTRIES + rows) * OFFSET_BYTES
-
-
-def epilogue_table_bytes(rows: int, columns: int, reads_c: bool) -> int:
-    return (rows + columns) * OFFSET_BYTES * (2 if reads_c else 1)
 
 
 @lru_cache(maxsize=4096)

@@ -27,12 +27,12 @@ class Split:
         """Each of the problem's modes as the first pass sees it."""
         modes, stride = {mode: mode for mode in self.problem.k}, 1
         for mode in by_stride(self.problem.kept, "d"):
-            modes[mode] = mode._replace(c=0, d=stride)
+            modes[mode] = Mode(mode.label, mode.extent, mode.a, mode.b, d=stride)
             stride *= mode.extent
         return modes
 
     def first_pass(self) -> Problem:
-        return replace(self.problem.with_modes(self.partial_modes()), c=None, d=Element(self.sum), scalar=self.sum)
+        return self.problem.with_modes(self.partial_modes()).plain(Element(self.sum), self.sum)
 
     def second_pass(self) -> Problem:
         partial = self.partial_modes()

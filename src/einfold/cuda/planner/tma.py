@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ...problem import Role, size
 from ..launch import Place, TensorMap
 from . import params
-from .tiling import Tiling, ceil_div, contiguous_prefix
+from .tiling import WORD_BYTES, Tiling, ceil_div, contiguous_prefix
 
-ELEMENT_BYTES, WORD_ELEMENTS, WIDEST_SWIZZLE_ELEMENTS = 2, 8, 64
+WIDEST_SWIZZLE, WIDEST_BOX = 128, 256
 # The last of a map's five dimensions has a stride of one word, and carries every mode that lies outside the tile.
 CARRY = 4
 
@@ -56,27 +56,33 @@ class Boxes:
     batch: Spans
     k_major: bool
     lines: int
+    element_size: int
 
     @classmethod
-    def find(cls, rows: Spans, k: Spans, batch: Spans, row_count: int, depth: int) -> "Boxes | None":
-        spans = rows + k + batch
-        k_major = bool(k) and k[0].stride == 1
+    def find(
+        cls, rows: Spans, k: Spans, batch: Spans, planes: Spans, shape: tuple[int, int], element_size: int
+    ) -> "Boxes | None":
+        """`shape` is the tile's rows and depth. Planes follow each other in shared memory, as slabs do."""
+        k_major, word = bool(k) and k[0].stride == 1, WORD_BYTES // element_size
         line = k if k_major else rows
-        if not line or line[0].stride != 1 or line[0].tile % WORD_ELEMENTS or prod(span.tile for span in k) != depth:
+        if not line or line[0].stride != 1 or line[0].tile % word or prod(span.tile for span in k) != shape[1]:
             return None
-        first, slab = line[0], gcd(line[0].tile, WIDEST_SWIZZLE_ELEMENTS)
-        if first.tile > slab and first.extent % slab == 0 and sum(span.tile > 1 for span in spans) < CARRY:
+        first, slab = line[0], gcd(line[0].tile, WIDEST_SWIZZLE // element_size)
+        spare_dimensions = CARRY - sum(span.tile > 1 for span in rows + k + planes)
+        if first.tile > slab and first.extent % slab == 0 and spare_dimensions > 0:
             # A dimension of its own for the slabs lets one box hold them all.
             line = (Span(slab, 1, slab), Span(first.extent // slab, slab, first.tile // slab), *line[1:])
-            rows, k = (rows, line) if k_major else (line, k)
-            spans = rows + k + batch
+        rows, k = (rows, line + planes) if k_major else (line + planes, k)
+        spans = rows + k + batch
         others = [span for span in spans if span is not line[0]]
-        boxes = cls(rows, k, batch, k_major, row_count if k_major else depth)
+        boxes = cls(rows, k, batch, k_major, shape[0] if k_major else shape[1], element_size)
         fits = (
-            all(span.stride % WORD_ELEMENTS == 0 and span.stride >= (span.tile > 1) for span in others)
-            and sum(span.tile > 1 for span in spans) <= CARRY
-            and sum((span.extent - 1) * span.stride for span in spans) // WORD_ELEMENTS < params.MAX_INDEX
-            and all(span.stride * ELEMENT_BYTES < 2**40 for span in others)
+            spare_dimensions >= 0
+            and all(
+                span.stride % word == 0 and (span.tile > 1) <= span.stride < 2**40 // element_size for span in others
+            )
+            and all(span.tile <= WIDEST_BOX for span in others)
+            and sum((span.extent - 1) * span.stride for span in spans if span.tile == 1) // word < params.MAX_INDEX
             and len(spans) <= params.MAX_MOVES
             and boxes.count <= params.MAX_BOXES
         )
@@ -92,7 +98,7 @@ class Boxes:
 
     @property
     def slab_elements(self) -> int:
-        return gcd((self.k if self.k_major else self.rows)[0].tile, WIDEST_SWIZZLE_ELEMENTS)
+        return gcd((self.k if self.k_major else self.rows)[0].tile, WIDEST_SWIZZLE // self.element_size)
 
     @property
     def run_elements(self) -> int:
@@ -106,7 +112,7 @@ class Boxes:
 
     @property
     def width(self) -> int:
-        return self.slab_elements * ELEMENT_BYTES
+        return self.slab_elements * self.element_size
 
     @property
     def count(self) -> int:
@@ -120,29 +126,32 @@ class Boxes:
         dimensions = self.along[:1] + self.across + self.along[1:]
         box, corners = self._cut(dimensions, multicast)
         packed = params.TmaParams(
-            boxes=len(corners), tile_bytes=prod(box) * len(corners) * ELEMENT_BYTES, multicast=multicast
+            boxes=len(corners), tile_bytes=prod(box) * len(corners) * self.element_size, multicast=multicast
         )
         for index, (corner, shared_at) in enumerate(corners):
             packed.box[index] = params.Box(corner, shared_at // 16)
 
-        moves, ends = [], []
+        word = WORD_BYTES // self.element_size
+        moves: list[Any] = []
+        ends = []
         for spans in self.rows, self.k, self.batch:
-            moves += _moves(spans, dimensions)
+            moves += _moves(spans, dimensions, word)
             ends.append(len(moves))
         packed.moves[: len(moves)] = moves
         packed.row_moves_end, packed.k_moves_end, packed.l_moves_end = ends
 
         untiled = [span for span in self.rows + self.k + self.batch if span.tile == 1]
-        carried = sum((span.extent - 1) * span.stride for span in untiled) // WORD_ELEMENTS
-        unused = (Span(1, WORD_ELEMENTS, 1),) * (CARRY - len(dimensions))
-        dimensions += (*unused, Span(carried + 1, WORD_ELEMENTS, 1))
+        carried = sum((span.extent - 1) * span.stride for span in untiled) // word
+        unused = (Span(1, word, 1),) * (CARRY - len(dimensions))
+        dimensions += (*unused, Span(carried + 1, word, 1))
         return packed, TensorMap(
             place,
             extents=tuple(span.extent for span in dimensions),
-            strides=tuple(span.stride * ELEMENT_BYTES for span in dimensions[1:]),
+            strides=tuple(span.stride * self.element_size for span in dimensions[1:]),
             box=(*box, *[1] * (len(dimensions) - len(box))),
             swizzle=self.width,
             promotion=128,
+            element_size=self.element_size,
         )
 
     def _cut(self, dimensions: Spans, multicast: bool) -> tuple[list[int], list[tuple[tuple[int, ...], int]]]:
@@ -153,19 +162,19 @@ class Boxes:
             starts = [range(0, span.tile, size) for span, size in zip(dimensions, box, strict=True)]
             corners = [corner[::-1] for corner in product(*reversed(starts))]
             return box, [(corner, slab * self.lines * self.width) for slab, corner in enumerate(corners)]
-        half_bytes = prod(box) * ELEMENT_BYTES // 2
+        half_bytes = prod(box) * self.element_size // 2
         if multicast and len(box) > 1 and box[-1] % 2 == 0 and half_bytes % (8 * self.width) == 0:
             box[-1] //= 2
             return box, [((), 0), ((*[0] * (len(box) - 1), box[-1]), half_bytes)]
         return box, [((), 0)]
 
 
-def _moves(spans: Spans, dimensions: Spans) -> Iterator[Any]:
+def _moves(spans: Spans, dimensions: Spans, word: int) -> Iterator[Any]:
     """Each span's step through the map, less the way back for the span before it, which has just wrapped."""
     period, way_back = 1, [0] * (CARRY + 1)
     for span in spans:
         if (count := ceil_div(span.extent, span.tile)) > 1:
             step = [span.tile * (span is dimension) for dimension in dimensions] + [0] * (CARRY - len(dimensions))
-            step.append(span.stride // WORD_ELEMENTS if span.tile == 1 else 0)
+            step.append(span.stride // word if span.tile == 1 else 0)
             yield params.Move(params.divisor(period), tuple(map(sub, step, way_back)))
             period, way_back = period * count, [distance * count for distance in step]

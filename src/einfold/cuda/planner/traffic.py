@@ -3,23 +3,25 @@
 from math import gcd, prod
 from typing import NamedTuple
 
+from ...dtypes import DType
 from ...problem import Problem, Role
-from .families import Family, SharedTile
+from .family import Family, Form, SharedTile
 from .params import MAX_ROW_DIGITS
 from .tiling import WORD_BYTES, Tiling, contiguous_prefix
-from .tma import Boxes
+from .tma import WIDEST_SWIZZLE, Boxes
 
 WARP, SECTOR_BYTES = 32, 32
 
 # Cycles, fitted to timings on an H100.
 LOAD_PER_BYTE, LOAD_PER_RUN = 1 / 45, 1.5
 STORE_PER_BYTE, STORE_PER_RUN, PER_PART_SECTOR = 1 / 24, 3.0, 6.0
-PER_BOX, PER_ASYNC_COPY, PER_REGISTER_COPY, PER_STORE = 40, 10, 40, 16
+PER_BOX, PER_ASYNC_COPY, PER_REGISTER_COPY, PER_CONVERSION, PER_STORE = 40, 10, 40, 6, 16
 
 
 class Load(NamedTuple):
     tile: SharedTile
     boxes: Boxes | None  # None for a gather
+    source: DType  # in global memory
     word_bytes: int
     run_bytes: float
     fabric_cycles: float  # between L2 and the multiprocessor
@@ -41,42 +43,44 @@ def _fabric_cycles(total_bytes: float, run_bytes: float, word_bytes: int, per_by
     return total_bytes / run_bytes * max(touched * per_byte, per_run)
 
 
-def tma_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, boxes: Boxes) -> Load:
-    dtype = problem.dtype(role)
-    run_bytes = boxes.run_elements * dtype.size
-    request_bytes = min(run_bytes, boxes.width)
-    fabric = _fabric_cycles(rows.used * k.used * dtype.size, request_bytes, WORD_BYTES, LOAD_PER_BYTE, LOAD_PER_RUN)
-    tile = SharedTile(dtype, rows.size, k.size, boxes.k_major, boxes.width)
-    return Load(tile, boxes, WORD_BYTES, run_bytes, fabric, boxes.count * PER_BOX)
+def tma_load(form: Form, rows: Tiling, k: Tiling, boxes: Boxes) -> Load:
+    run_bytes, total_bytes = boxes.run_elements * form.dtype.size, rows.used * k.used * form.dtype.size * form.planes
+    fabric = _fabric_cycles(total_bytes, min(run_bytes, boxes.width), WORD_BYTES, LOAD_PER_BYTE, LOAD_PER_RUN)
+    tile = SharedTile(form, rows.size, k.size, boxes.k_major, boxes.width)
+    return Load(tile, boxes, form.dtype, WORD_BYTES, run_bytes, fabric, boxes.count * PER_BOX)
 
 
 def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: Family) -> Load:
-    dtype = problem.dtype(role)
+    source, form = problem.dtype(role), family.form(role)
 
     def along(line: Tiling, k_major: bool) -> Load:
-        word = line.word(role, problem)
-        word_bytes, request_bytes = word * dtype.size, line.run(role, WARP * word) * dtype.size
-        width = gcd(line.size * dtype.size, 128) if family.has_tma else 0
-        total_bytes = rows.used * k.used * dtype.size
-        return Load(
-            SharedTile(dtype, rows.size, k.size, k_major, width),
-            None,
-            word_bytes,
-            line.run(role, line.size) * dtype.size,
-            _fabric_cycles(total_bytes, request_bytes, word_bytes, LOAD_PER_BYTE, LOAD_PER_RUN),
-            rows.size * k.size / word / WARP * (PER_ASYNC_COPY if word_bytes >= 4 else PER_REGISTER_COPY),
-        )
+        word = gcd(line.word(role, problem), line.size, WORD_BYTES // form.dtype.size)
+        runs = line.run(role, WARP * word), line.run(role, line.size)
+        return _gather(form, source, rows, k, k_major, word, *runs)
 
-    return min(along(k, True), along(rows, False), key=lambda load: load.fabric_cycles + load.issue_cycles)
+    ways = [along(k, True)] if family.k_major_only else [along(k, True), along(rows, False)]
+    return min(ways, key=lambda load: load.fabric_cycles + load.issue_cycles)
 
 
-def packed_gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling) -> Load:
+def packed_gather_load(form: Form, rows: Tiling, k: Tiling) -> Load:
     """From a copy that is contiguous along the rows, in whole words."""
-    dtype, first = problem.dtype(role), rows.axes[0]
-    run_bytes, tile = min(first.tile, first.extent) * dtype.size, SharedTile(dtype, rows.size, k.size, False, 0)
-    fabric = _fabric_cycles(rows.used * k.used * dtype.size, run_bytes, WORD_BYTES, LOAD_PER_BYTE, LOAD_PER_RUN)
-    copies = rows.size * k.size * dtype.size / WORD_BYTES / WARP
-    return Load(tile, None, WORD_BYTES, run_bytes, fabric, copies * PER_ASYNC_COPY)
+    run = min(rows.axes[0].tile, rows.axes[0].extent)
+    return _gather(form, form.dtype, rows, k, False, WORD_BYTES // form.dtype.size, run, run)
+
+
+def _gather(
+    form: Form, source: DType, rows: Tiling, k: Tiling, k_major: bool, word: int, run_in_warp: float, run: float
+) -> Load:
+    size = source.size
+    tile = SharedTile(
+        form, rows.size, k.size, k_major, gcd((k if k_major else rows).size * form.dtype.size, WIDEST_SWIZZLE)
+    )
+    fabric = _fabric_cycles(rows.used * k.used * size, run_in_warp * size, word * size, LOAD_PER_BYTE, LOAD_PER_RUN)
+    if source != form.dtype:
+        per_copy = PER_REGISTER_COPY + word * PER_CONVERSION
+    else:
+        per_copy = PER_ASYNC_COPY if word * size >= 4 else PER_REGISTER_COPY
+    return Load(tile, None, source, word * size, run * size, fabric, rows.size * k.size / word / WARP * per_copy)
 
 
 def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = None) -> Store:

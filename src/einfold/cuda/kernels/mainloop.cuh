@@ -1,0 +1,27 @@
+// What a mainloop is. Eight warps add up one tile of ROWS x COLUMNS from the stages:
+//
+//   template <bool GATHERED> static void run(Sums&, const Params&, const Tensors&, const Scheduler&, const Work&,
+//                                            Ring& stages, u32 warp);
+//
+// A warp holds blocks of 16 x 8 sums, ROW_STEP and COLUMN_STEP apart from first_row(warp) and first_column(warp).
+// Of a block, lane 4g + q has rows g and g + 8 and columns 2q and 2q + 1, as tensor cores leave them.
+#pragma once
+#include "ring.cuh"
+#include "scheduler.cuh"
+
+namespace einfold {
+
+template <class Mainloop> using Sums = typename Mainloop::Sum[Mainloop::ROW_BLOCKS][Mainloop::COLUMN_BLOCKS][4];
+
+// Visits (j, v) for each sum of a row of blocks.
+template <int BLOCKS, class Visit> DEVICE void for_each_sum(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < BLOCKS * 4; ++i) visit(i / 4, i % 4);
+}
+
+template <class Sum, int ROW_BLOCKS, int COLUMN_BLOCKS> DEVICE void clear(Sum (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4]) {
+#pragma unroll
+  for (auto& blocks : sums) for_each_sum<COLUMN_BLOCKS>([&](int j, int v) { blocks[j][v] = {}; });
+}
+
+}  // namespace einfold

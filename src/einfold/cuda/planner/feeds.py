@@ -1,0 +1,72 @@
+"""How an operand reaches shared memory, given its tilings."""
+
+from functools import cache
+from typing import NamedTuple
+
+from ... import dtypes
+from ...problem import Problem, Role
+from . import copying, traffic
+from .family import TF32, Family
+from .pack import Packing
+from .tiling import WORD_BYTES, Tiling
+from .tma import Boxes, spans_of
+
+
+class Feed(NamedTuple):
+    load: traffic.Load
+    packing: Packing | None = None
+    packed_bytes: int = 0
+
+
+class Feeds:
+    """The feeds of one problem's operands. The search asks for the same ones many times."""
+
+    def __init__(self, problem: Problem, family: Family, batch: Tiling) -> None:
+        self._problem, self._family, self._batch = problem, family, batch
+        self.find, self._spans = cache(self._find), cache(spans_of)
+
+    def suits_tma(self, tiling: Tiling, role: Role) -> bool:
+        """Whether TMA could take this group so, whatever the other group does."""
+        spans = self._spans(tiling, role)
+        if spans and any(span.stride == 1 for span in spans):
+            return spans[0].stride == 1 and spans[0].tile * self._problem.dtype(role).size % 32 == 0
+        return spans is not None
+
+    def _find(self, role: Role, rows: Tiling, k: Tiling, packed: bool) -> Feed:
+        feed = self._packed(role, rows, k) if packed else None
+        return (
+            feed or self._direct(role, rows, k) or Feed(traffic.gather_load(self._problem, role, rows, k, self._family))
+        )
+
+    def _direct(self, role: Role, rows: Tiling, k: Tiling) -> Feed | None:
+        element, form = self._problem.element(role), self._family.form(role)
+        stored = dtypes.float32 if form.dtype == TF32 else form.dtype
+        if not (self._family.has_tma and element and element.dtype == stored and element.alignment >= WORD_BYTES):
+            return None
+        row_spans, k_spans, batch_spans = (self._spans(tiling, role) for tiling in (rows, k, self._batch))
+        if row_spans is None or k_spans is None or batch_spans is None:
+            return None
+        boxes = Boxes.find(row_spans, k_spans, batch_spans, (), (rows.size, k.size), stored.size)
+        return Feed(traffic.tma_load(form, rows, k, boxes)) if boxes and self._can_multiply(boxes) else None
+
+    def _packed(self, role: Role, rows: Tiling, k: Tiling) -> Feed | None:
+        family, form = self._family, self._family.form(role)
+        # A gather would read the padding at the end of a line, which is harmless in a row but not in K.
+        k_major = family.has_tma and (family.k_major_only or Packing.suits_k_major(role, rows, k))
+        packing = Packing(role, form, rows, k, self._batch, k_major)
+        if packing.elements > copying.MOST_ELEMENTS:
+            return None
+        if not family.has_tma:
+            in_words = rows.axes and rows.axes[0].tile * form.dtype.size % WORD_BYTES == 0
+            return Feed(traffic.packed_gather_load(form, rows, k), packing, packing.bytes) if in_words else None
+        boxes = Boxes.find(*packing.spans(), (rows.size, k.size), form.dtype.size)
+        if not (boxes and self._can_multiply(boxes)):
+            return None
+        if form.planes > 1 and not boxes.k_major and rows.filled < rows.size:  # planes would not be a tile apart
+            return None
+        if role == "b" and family.sum.kind == "complex" and boxes.k_major and boxes.slab_elements < k.size:
+            return None  # the rows of one plane must run on into the next
+        return Feed(traffic.tma_load(form, rows, k, boxes), packing, packing.bytes)
+
+    def _can_multiply(self, boxes: Boxes) -> bool:
+        return boxes.k_major or not self._family.k_major_only

@@ -1,0 +1,129 @@
+"""The routes through the tiled kernel: each family that suits the types, and perhaps a copy of the result."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+from ... import dtypes
+from ...config import Config
+from ...problem import Element, Mode, Problem, size
+from ..gpu import Gpu
+from ..launch import Place, Schedule
+from . import copying, cost, general, mma, params, tiled, wgmma
+from .constraints import Constraints
+from .design import WORKSPACE_ALIGNMENT, Design
+from .family import Family
+from .search import Side, best_design
+from .tiling import by_stride, round_up
+
+_FAMILIES: tuple[Callable[[Problem, Gpu], Family | None], ...] = (
+    wgmma.family_for,
+    mma.mma_family_for,
+    mma.fma_family_for,
+)
+_LONGEST_GROUP = 2**30
+
+
+class Route(NamedTuple):
+    seconds: float
+    schedule: Schedule
+
+
+def families(problem: Problem, gpu: Gpu) -> list[Family]:
+    groups = problem.m, problem.n, problem.k, problem.l
+    can_index = sum(map(len, groups)) <= params.MAX_MODES and all(size(group) <= _LONGEST_GROUP for group in groups)
+    return [family for find in _FAMILIES if problem.b and can_index and (family := find(problem, gpu))]
+
+
+def best_tiled(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: float) -> Route | None:
+    copied = _through_copy_of_result(problem, gpu, config, limit, to_beat)
+    return _direct(problem, gpu, config, limit, copied.seconds if copied else to_beat) or copied
+
+
+def sides_by_family(problem: Problem, gpu: Gpu, config: Config, limit: float) -> list[tuple[Side, Side]]:
+    """Raises ValueError if some family suits the types but none could follow the Config."""
+    found, refusals, swapped = [], [], problem.swapped() if problem.b else problem
+    for family, mirror in zip(families(problem, gpu), families(swapped, gpu), strict=True):
+        if config.family not in (None, family.name):
+            continue
+        room = limit - 2 * WORKSPACE_ALIGNMENT if family.splits_operands else limit  # for the gate
+        try:
+            constraints = Constraints.of(problem, family, config, max(room, 0))
+        except ValueError as refusal:
+            refusals.append(refusal)
+            continue
+        found.append(
+            (
+                Side(problem, False, family, gpu, constraints),
+                Side(swapped, True, mirror, gpu, constraints.on_side(True)),
+            )
+        )
+        if config.shapes_tiles and not family.splits_operands and family.gathers:
+            break  # a slower family must not stand in for the one that the caller has in mind
+    if refusals and not found:
+        raise refusals[0]
+    return found
+
+
+def _direct(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: float) -> Route | None:
+    best = None
+    for sides in sides_by_family(problem, gpu, config, limit):
+        extra = 2 * cost.EXTRA_LAUNCH_SECONDS * sides[0].family.splits_operands
+        seconds, design = best_design(sides, to_beat - extra)
+        if design:
+            best, to_beat = design, seconds + extra
+    if best is None:
+        return None
+    return Route(
+        to_beat, _guarded(best, problem, gpu, limit) if best.family.splits_operands else tiled.schedule(best, gpu)
+    )
+
+
+def _guarded(design: Design, problem: Problem, gpu: Gpu, limit: float) -> Schedule:
+    """Splitting into bf16 fails for Inf, NaN and extreme exponents. Packing raises a flag if it meets one, and then
+    f64 tensor cores do the work. The host never looks: both are launched, and one of them returns at once."""
+    (sides,) = sides_by_family(problem, gpu, Config(family="mma.sync"), design.workspace_size)
+    for side in sides:
+        side.may_pack = False  # a launch of many blocks takes long even to do nothing
+    plain = best_design(sides).design
+    assert plain is not None
+    gate = Place("workspace", round_up(design.workspace_size, WORKSPACE_ALIGNMENT))
+    word = Element(dtypes.uint32)
+    zero = Problem((), (), (Mode("", 0),), (), word, None, None, word, word.dtype, word.dtype)
+    split = tiled.schedule(design, gpu, gate)
+    launches = (
+        general.launch(zero, gpu, {"d": gate}, scales=False),
+        *split.launches,
+        *(launch.behind(gate, 1) for launch in tiled.schedule(plain, gpu).launches),
+    )
+    note = "redone by mma.sync in float64 if an operand has Inf, NaN, or a nonzero value outside 2^-100 to 2^60"
+    return Schedule(launches, gate.offset + WORKSPACE_ALIGNMENT, (*split.summary, note))
+
+
+def _through_copy_of_result(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: float) -> Route | None:
+    """A tile holds one element of each batch mode, so where one is innermost in D, every store would be alone.
+    The result then goes to the workspace with its batch modes outermost, and is copied from there."""
+    order = by_stride(problem.kept, "d")
+    copy_bytes = round_up(problem.bytes_of("d"), WORKSPACE_ALIGNMENT)
+    if not (order and order[0] in problem.l and size(order) <= copying.MOST_ELEMENTS and copy_bytes <= limit):
+        return None
+    modes, stride = {mode: mode for mode in problem.k}, 1
+    for mode in sorted(order, key=lambda mode: mode in problem.l):
+        modes[mode], stride = mode._replace(d=stride), stride * mode.extent
+    staged = replace(problem.with_modes(modes), d=Element(problem.d.dtype)).fused(
+        apart=dict(config.tile_by_label or ())
+    )
+    seconds = copying.seconds(2 * copy_bytes)
+    room = limit if limit == inf else (limit - copy_bytes) // WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
+    if not (route := _direct(staged, gpu, config, room, to_beat - seconds)):
+        return None
+    first = route.schedule
+    copy = Place("workspace", round_up(first.workspace_size, WORKSPACE_ALIGNMENT))
+    unpacked = tuple(Mode(mode.label, mode.extent, a=modes[mode].d, d=mode.d) for mode in order)
+    launches = (
+        *(launch.moving(Place("d"), copy) for launch in first.launches),
+        copying.launch(unpacked, staged.d, problem.d, {"a": copy, "d": Place("d")}),
+    )
+    summary = (*first.summary, f"D: one more copy, from the workspace ({copy_bytes:,} bytes)")
+    return Route(route.seconds + seconds, Schedule(launches, copy.offset + copy_bytes, summary))
