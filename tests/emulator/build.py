@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import subprocess
 import tempfile
 from functools import cache as once
@@ -31,7 +32,7 @@ def runtime_library():
 def kernel_library(source):
     """It links to nothing: the runtime must be loaded first, with its symbols global."""
     unit = f'#include "keywords.h"\n{source}#include "entry.h"\n'
-    return _build(unit, compiler.headers() | _read("host"), _KERNEL_FLAGS)
+    return _build(unit, _included(unit, compiler.headers() | _read("host")), _KERNEL_FLAGS)
 
 
 def sanitizing_environment():
@@ -44,6 +45,17 @@ def sanitizing_environment():
 @once
 def _read(folder):
     return {path.name: path.read_text("utf-8") for path in sorted((_HERE / folder).iterdir())}
+
+
+def _included(unit, headers):
+    """Only these go into the key, so editing one kernel does not rebuild the others."""
+    found, unread = {}, [unit]
+    while unread:
+        for name in re.findall(r'#include "(.+)"', unread.pop()):
+            if name not in found:
+                found[name] = headers[name]
+                unread.append(found[name])
+    return found
 
 
 def _build(unit, files, own_flags):

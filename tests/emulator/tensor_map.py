@@ -5,20 +5,21 @@ from math import prod
 
 from .fault import require
 
-_ELEMENT_BYTES = 2
-_MAP = struct.Struct("Q5Q5Q5II16x")
+_MAP = struct.Struct("Q5Q5Q5III12x")
 
 
 def encode(tensor_map, address, shared_memory):
     extents, strides, box, swizzle = tensor_map.extents, tensor_map.strides, tensor_map.box, tensor_map.swizzle
-    line = box[0] * _ELEMENT_BYTES
+    element = tensor_map.element_size
+    line = box[0] * element
     rules = {
         "the kernels copy boxes of five dimensions": (len(extents), len(strides), len(box)) == (5, 4, 5),
+        "elements must be UINT8, UINT16 or TFLOAT32": element in (1, 2, 4),
         "the address must be a multiple of 16": address and address % 16 == 0,
         "extents must be from 1 to 2^32": all(1 <= extent <= 2**32 for extent in extents),
         "strides must be multiples of 16 below 2^40": all(0 <= step < 2**40 and step % 16 == 0 for step in strides),
         "box sizes must be from 1 to 256": all(1 <= size <= 256 for size in box),
-        "the box must fit in shared memory": prod(box) * _ELEMENT_BYTES <= shared_memory,
+        "the box must fit in shared memory": prod(box) * element <= shared_memory,
         "a line of the box must be a multiple of 16 bytes": line % 16 == 0,
         "the swizzle must be 16 (none), 32, 64 or 128 bytes": swizzle in (16, 32, 64, 128),
         "a line of the box must be no wider than the swizzle": swizzle == 16 or line <= swizzle,
@@ -27,4 +28,4 @@ def encode(tensor_map, address, shared_memory):
     }
     for rule, holds in rules.items():
         require(holds, f"{rule}: {tensor_map} at {address:#x}")
-    return _MAP.pack(address, *extents, _ELEMENT_BYTES, *strides, *box, swizzle)
+    return _MAP.pack(address, *extents, element, *strides, *box, swizzle, element == 4)

@@ -82,7 +82,7 @@ def load_box(to="shared", at="", expected_bytes=1024):
         ("*out = p.operands.address[B][64];", "illegal address"),
         ("uniform(thread);", "differs between lanes"),
         ("if (thread % 2) sync_warp(); else uniform(0);", "the warp diverges"),
-        ("float d[1][4]; wgmma<f16, true, true>(d, 64, 64, 0);", "before wgmma_fence"),
+        ("float d[1][4]; wgmma<f16, f16, true, true>(d, 64, 64, 0);", "before wgmma_fence"),
     ],
 )
 def test_a_mistake_raises(body, complaint):
@@ -121,7 +121,7 @@ def test_a_copy_is_nan_until_it_is_waited_for(copy):
 def test_wgmma_reads_and_writes_at_the_wait():
     out = run("""
         float d[1][4] = {{7}};
-        wgmma_fence(), wgmma<f16, true, true>(d, 64, 64, 0), wgmma_commit();
+        wgmma_fence(), wgmma<f16, f16, true, true>(d, 64, 64, 0), wgmma_commit();
         out[0] = d[0][0];
         for (int i = 0; i < 64; ++i) reinterpret_cast<u16*>(shared)[i] = 0x3c00;
         wgmma_wait<0>();

@@ -39,20 +39,29 @@ void wait_for_copies(u32 pending_groups);
 void copy_box(void* to, const void* map, const int* at, u64* barrier);
 void multicast_box(void* to, const void* map, const int* at, u64* barrier, u32 rank_mask);
 
-// halves.cpp
-enum class Half { f16, bf16 };
-float widen(Half type, unsigned short bits);
-unsigned short narrow(Half type, float value);
+// formats.cpp
+enum class Format { f16, bf16, tf32, e4m3, e5m2, s8, u8 };
+u32 size_of(Format format);
+float widen(Format format, u32 bits);
+unsigned short narrow(Format half, float value);
 
-// tensor_cores.cpp
-struct Wgmma {
-  float* sums;
-  u32 columns;
-  Half type;
-  u64 a, b;
-  bool a_k_major, b_k_major, add;
+// warp_products.cpp
+void mma_f64(double* d, const double* a, const double* b);
+void mma(Format format, float* d, const void* a, const void* b);  // over 32 bytes of K
+void load_matrices(u32* to, const void* line, bool transposed);
+
+// wgmma.cpp
+struct WgmmaOperand {
+  u64 descriptor;
+  Format format;
+  bool k_major;
 };
-void mma_m16n8k8(double* d, const double* a, const double* b);
+struct Wgmma {
+  void* sums;  // i32 for integer operands, otherwise f32
+  u32 columns;
+  WgmmaOperand a, b;
+  bool add;
+};
 void wgmma_fence();
 void wgmma(const Wgmma& product);
 void wgmma_commit();

@@ -73,44 +73,71 @@ template <class T> DEVICE void store_global(char* to, T word, bool valid) {
 
 // Numbers
 
-template <class T> constexpr machine::Half HALF = same<T, f16> ? machine::Half::f16 : machine::Half::bf16;
+using machine::Format;
+template <class T>
+constexpr Format FORMAT = same<T, f16>    ? Format::f16
+                          : same<T, bf16> ? Format::bf16
+                          : same<T, tf32> ? Format::tf32
+                          : same<T, e4m3> ? Format::e4m3
+                          : same<T, e5m2> ? Format::e5m2
+                          : same<T, i8>   ? Format::s8
+                                          : Format::u8;
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
-DEVICE float widen(f16 x) { return machine::widen(HALF<f16>, x.bits); }
+DEVICE float widen(f16 x) { return machine::widen(FORMAT<f16>, x.bits); }
 
 template <class T> DEVICE T exp(T x) { return __builtin_exp(x); }
 template <class T> DEVICE T erfc(T x) { return __builtin_erfc(x); }
 DEVICE float clamped_magnitude(float x, float most) { return __builtin_fminf(__builtin_fabsf(x), most); }
 DEVICE float relu(float x) { return x < 0 ? 0 : x; }
-DEVICE float rough_exp2(float x) { return __builtin_exp2f(x); }
-DEVICE float rough_reciprocal(float x) { return 1 / x; }
 
+DEVICE float flushed(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }  // .ftz
+DEVICE float rough_exp2(float x) { return flushed(__builtin_exp2f(x)); }
+DEVICE float rough_reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+// Ties go away from zero.
 DEVICE tf32 round_to_tf32(float x) { return {x != x ? 0x7fffe000 : (bit_cast<u32>(x) + 0x1000) & ~0x1fffu}; }
 
 template <class T> DEVICE Word<T, 2> round_pair(float first, float second) {
-  return {{{machine::narrow(HALF<T>, first)}, {machine::narrow(HALF<T>, second)}}};
+  return {{{machine::narrow(FORMAT<T>, first)}, {machine::narrow(FORMAT<T>, second)}}};
 }
 
 // Tensor cores
 
 DEVICE void mma(double& d0, double& d1, double& d2, double& d3, const double (&a)[4], const double (&b)[2]) {
   double d[4] = {d0, d1, d2, d3};
-  machine::mma_m16n8k8(d, a, b);
+  machine::mma_f64(d, a, b);
   d0 = d[0], d1 = d[1], d2 = d[2], d3 = d[3];
 }
 
-template <class T> DEVICE void mma_of_halves(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]);
-template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* line);
+DEVICE void mma(float& d0, float& d1, float& d2, float& d3, const tf32 (&a)[4], const tf32 (&b)[2]) {
+  float d[4] = {d0, d1, d2, d3};
+  machine::mma(Format::tf32, d, a, b);
+  d0 = d[0], d1 = d[1], d2 = d[2], d3 = d[3];
+}
+
+template <class T> DEVICE void mma_of_halves(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  static_assert(same<T, f16> || same<T, bf16>);
+  machine::mma(FORMAT<T>, d, a, b);
+}
+
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* line) {
+  machine::load_matrices(to, line, TRANSPOSED);
+}
 
 DEVICE void wgmma_fence() { machine::wgmma_fence(); }
 DEVICE void wgmma_commit() { machine::wgmma_commit(); }
 template <int PENDING> DEVICE void wgmma_wait() { machine::wgmma_wait(PENDING); }
 DEVICE void pin(float&) {}
+DEVICE void pin(i32&) {}
 
-template <class T, class, bool A_K_MAJOR, bool B_K_MAJOR, int BLOCKS>
-DEVICE void wgmma(float (&d)[BLOCKS][4], u64 a, u64 b, u32 add) {
-  static_assert(BLOCKS <= 32);
-  machine::wgmma({d[0], 8 * BLOCKS, HALF<T>, a, b, A_K_MAJOR, B_K_MAJOR, add != 0});
+template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Sum, int BLOCKS>
+DEVICE void wgmma(Sum (&d)[BLOCKS][4], u64 a, u64 b, u32 add) {
+  constexpr bool INTEGER_A = same<A, i8> || same<A, u8>, INTEGER_B = same<B, i8> || same<B, u8>;
+  static_assert(same<A, B> || (sizeof(A) == 1 && sizeof(B) == 1 && INTEGER_A == INTEGER_B), "these types do not mix");
+  static_assert(same<Sum, Either<INTEGER_A, i32, float>>);
+  static_assert(BLOCKS <= 32 && (!INTEGER_A || BLOCKS <= 4 || BLOCKS % 2 == 0), "there is no wgmma of this width");
+  machine::wgmma({d, 8 * BLOCKS, {a, FORMAT<A>, A_K_MAJOR}, {b, FORMAT<B>, B_K_MAJOR}, add != 0});
 }
 
 }  // namespace einfold::ptx

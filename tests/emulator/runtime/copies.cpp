@@ -14,7 +14,7 @@ constexpr int RANK = 5;
 struct TensorMap {
   const char* address;
   u64 extents[RANK], strides[RANK];
-  u32 box[RANK], swizzle;
+  u32 box[RANK], swizzle, is_tf32;
 };
 
 Word depart(char* to, u32 size) {
@@ -32,6 +32,15 @@ void land(const Delivery& delivery) {
     copier->words_in_flight.pop_front();
   }
   if (delivery.barrier) count_off(*delivery.barrier, copier ? 1 : 0, delivery.box.size() * WORD);
+}
+
+// A map of TFLOAT32 rounds to nearest even, and leaves Inf and NaN as they are.
+void round_to_tf32(Word& word) {
+  u32 elements[WORD / 4];
+  memcpy(elements, word.bytes, WORD);
+  for (u32& bits : elements)
+    if (~bits & 0x7f800000) bits = (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
+  memcpy(word.bytes, elements, WORD);
 }
 
 // Null when the element is out of bounds.
@@ -60,6 +69,7 @@ void send_box(Block& block, void* to, const void* opaque_map, const int* at, u64
     if (const char* from = element_of_box(map, at, index)) {
       u64 left_in_line = map.extents[0] - (at[0] + index % map.box[0]);
       memcpy(word.bytes, from, std::min<u64>(per_word, left_in_line) * element_bytes);
+      if (map.is_tf32) round_to_tf32(word);
     }
     delivery.box.push_back(word);
   }
