@@ -1,0 +1,158 @@
+"""Plans for the box kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ....problem import ROLES, Problem, Role, size
+from ...gpu import Gpu
+from ...launch import Kernel, Launch, Places, Schedule
+from .. import params
+from ..tiling import WORD_BYTES, ceil_div, round_up
+from . import estimate, structs
+from .copies import Copy
+from .digits import Digit, count, offsets
+from .operands import arranged, instantiation
+from .shape import Shape
+from .staging import Staging
+
+THREADS, BLOCKS_PER_SM = 128, 6
+LARGEST_BOX, SMALLEST_BOX = 36 * 1024, 2 * 1024  # in bytes
+ROUNDS = 0
+ORDER = 0
+
+
+def plan(problem: Problem, gpu: Gpu) -> tuple[float, Schedule] | None:
+    if size(problem.k) > structs.MAX_TERMS or any(mode.extent > params.MAX_INDEX for mode in problem.kept):
+        return None
+    problem, places = arranged(problem, swap=size(problem.n) > size(problem.m))
+    budget = min(max(problem.bytes // (2 * gpu.multiprocessors), SMALLEST_BOX), LARGEST_BOX)
+    while budget >= SMALLEST_BOX:
+        box = _Box.of(problem, budget)
+        if box.fits(gpu):
+            summary = (f"kernel streaming, summing in {problem.accumulator}", f"{box} | split-K 1 | copies 0")
+            return box.seconds(gpu), Schedule((box.launch(gpu, places),), 0, summary)
+        budget //= 2
+    return None
+
+
+@dataclass(frozen=True)
+class _Box:
+    problem: Problem
+    shape: Shape
+    staging: Staging
+    copies: Mapping[Role, Copy]
+
+    @classmethod
+    def of(cls, problem: Problem, budget: int) -> "_Box":
+        shape = Shape.within(problem, budget)
+        staging = Staging.best(problem, shape, THREADS)
+        copies = {each.role: Copy.of(shape, each, staging.layouts[each.role], THREADS) for each in shape.tensors}
+        return cls(problem, shape, staging, copies)
+
+    def __str__(self) -> str:
+        tiles = zip(self.problem.kept, self.shape.tiles, strict=False)
+        box = " ".join(f"{mode.label}={tile}" for mode, tile in tiles if tile > 1) or "of one result"
+        words = ", ".join(f"{role.upper()} {copy.word_bytes}" for role, copy in self.copies.items())
+        return f"box {box} | bytes a word: {words}"
+
+    @cached_property
+    def _boxed_axes(self) -> list[int]:
+        """Boxes follow the largest tensor. The modes that it lacks come first, so that L2 still has what is reread."""
+        largest = max(reversed(self.shape.tensors) if ORDER else self.shape.tensors, key=lambda tensor: tensor.bytes)
+        axes = [axis for axis in range(len(self.problem.kept)) if self.shape.boxes_along(axis) > 1]
+        return sorted(axes, key=lambda axis: abs(largest.strides[axis]))
+
+    @cached_property
+    def _shared_sizes(self) -> dict[Role, int]:
+        return {role: round_up(layout.bytes, 8 * WORD_BYTES) for role, layout in self.staging.layouts.items()}
+
+    def fits(self, gpu: Gpu) -> bool:
+        return (
+            self.shape.boxes <= params.MAX_INDEX
+            and len(self._boxed_axes) <= structs.MAX_BOXED_MODES
+            and count(self.staging.steps) <= structs.MAX_PRODUCT_STEPS
+            and sum(round_up(count(copy.steps), structs.COPY_BATCH) for copy in self.copies.values())
+            <= structs.MAX_COPY_STEPS
+            and sum(self._shared_sizes.values()) <= gpu.shared_memory
+        )
+
+    def seconds(self, gpu: Gpu) -> float:
+        shape, staging, (rows, columns) = self.shape, self.staging, self.staging.block
+        moving = [tensor for tensor in shape.tensors if shape.unfinished(tensor)]
+        copy_steps = sum(count(self.copies[tensor.role].steps) for tensor in moving)
+        per_step = 20 + 2 * sum(map(staging.accesses, self.copies))
+        per_step += rows * columns * (3 + staging.terms * estimate.term_instructions(self.problem))
+        per_warp = 100 + 16 * len(self._boxed_axes) + 8 * copy_steps
+        instructions = staging.warp_steps * per_step + THREADS // 32 * per_warp
+        wavefronts = staging.wavefronts + sum(map(shape.bytes_of, moving)) / 128
+        narrowest = min((self.copies[each.role].word_bytes for each in moving if each.role != "d"), default=WORD_BYTES)
+        return estimate.seconds(gpu, shape.traffic, narrowest, shape.boxes, instructions, wavefronts)
+
+    def launch(self, gpu: Gpu, places: Places) -> Launch:
+        problem, shared = self.problem, sum(self._shared_sizes.values())
+        resident = max(min(BLOCKS_PER_SM, gpu.shared_memory // (shared + 1024)), 1)
+        return Launch(
+            Kernel("stream_box.cuh", instantiation("Box", problem, *self.staging.block)),
+            bytes(self._params()),
+            places,
+            problem.scalar,
+            scales=True,
+            blocks=ceil_div(self.shape.boxes, ROUNDS)
+            if ROUNDS
+            else min(self.shape.boxes, resident * gpu.multiprocessors),
+            threads=THREADS,
+            shared_memory=shared,
+        )
+
+    def _params(self) -> Any:
+        problem, shape, staging = self.problem, self.shape, self.staging
+        packed = structs.BoxParams(
+            operands=params.operands(problem),
+            boxes=shape.boxes,
+            mode_count=len(self._boxed_axes),
+            term_count=staging.terms,
+            moving=sum(1 << ROLES.index(tensor.role) for tensor in shape.tensors if shape.unfinished(tensor)),
+            mark_guards=self.copies["d"].mark_guards,
+        )
+        for index, axis in enumerate(self._boxed_axes):
+            tile, overlap = shape.tiles[axis], self.copies["d"].overlaps.get(axis, 0)
+            strides = params.byte_strides(problem.kept[axis], problem)
+            boxes = params.divisor(shape.boxes_along(axis))
+            packed.modes[index] = boxes, tile, shape.extents[axis] - tile, overlap, strides
+
+        absent = (0,) * len(shape.tiles)
+        cell_strides = [staging.layouts[role].strides if role in self.copies else absent for role in ROLES]
+        terms = [Digit(axis, range(shape.tiles[axis])) for axis in range(len(problem.kept), len(shape.tiles))]
+        _fill(packed.terms, 0, terms, cell_strides[:2])
+        _fill(packed.rows, 0, staging.rows, cell_strides)
+        _fill(packed.columns, 0, staging.columns, cell_strides)
+        _fill_walk(packed.products, staging.threads, cell_strides)
+        packed.products.end_step = _fill(packed.product_steps, 0, staging.steps, cell_strides)
+
+        shared_at = step = 0
+        for role, copy in self.copies.items():
+            walk = packed.copies[ROLES.index(role)]
+            _fill_walk(walk, copy.threads, copy.strides)
+            walk.first_step = step
+            walk.end_step = _fill(packed.copy_steps, step, copy.steps, copy.strides)
+            step = round_up(walk.end_step, structs.COPY_BATCH)
+            walk.origin.shared = shared_at
+            setattr(packed.products.origin, role, shared_at)
+            packed.word_bytes[ROLES.index(role)] = copy.word_bytes
+            shared_at += self._shared_sizes[role]
+        return packed
+
+
+def _fill(table: Any, first: int, digits: Sequence[Digit], strides: Sequence[Sequence[int]]) -> int:
+    """Tabulate the digits' positions, one field for each set of strides. Returns the index after the last."""
+    end = first + count(digits)
+    table[first:end] = list(zip(*(offsets(digits, each) for each in strides), strict=True))
+    return end
+
+
+def _fill_walk(walk: Any, threads: Sequence[Digit], strides: Sequence[Sequence[int]]) -> None:
+    walk.digit_count, walk.threads = len(threads), count(threads)
+    for index, (axis, places) in enumerate(threads):
+        walk.digits[index] = params.divisor(len(places)), tuple(places[1] * each[axis] for each in strides)

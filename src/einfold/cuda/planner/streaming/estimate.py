@@ -1,0 +1,30 @@
+"""A streaming kernel's time on an H100: the longest of moving its bytes, issuing its instructions and its latency."""
+
+from ....problem import Problem
+from ...gpu import BANDWIDTH, Gpu
+from ..cost import CLOCK, LAUNCH_SECONDS, overlapped
+from ..tiling import ceil_div
+
+# The share of the bandwidth that loads reach, by the bytes of a word. Narrow ones cannot keep enough in flight.
+_EFFICIENCY = {16: 0.97, 8: 0.95, 4: 0.9, 2: 0.65, 1: 0.35}
+_INSTRUCTIONS_PER_CYCLE = 3  # of whole warps, on one multiprocessor
+_LATENCY_SECONDS = 1e-6
+
+
+def term_instructions(problem: Problem) -> int:
+    """The issue slots that one term of a sum takes. 64-bit floats and all integers multiply at half rate."""
+    sum_type = problem.accumulator
+    parts = 2 if sum_type.kind == "complex" else 1
+    if problem.b is None:
+        return parts
+    if sum_type.kind in ("float", "complex"):
+        return parts * sum_type.size // 4
+    return 6 if sum_type.size == 8 else 2
+
+
+def seconds(gpu: Gpu, traffic: float, word_bytes: int, units: int, instructions: float, wavefronts: float) -> float:
+    """The work comes in `units`, each with so many instructions and so many wavefronts of L1 and shared memory."""
+    memory = traffic / (BANDWIDTH * _EFFICIENCY[word_bytes]) * max(gpu.multiprocessors / units, 1)
+    turn = ceil_div(units, gpu.multiprocessors) / CLOCK
+    busy = overlapped(memory, turn * instructions / _INSTRUCTIONS_PER_CYCLE, turn * wavefronts)
+    return LAUNCH_SECONDS + _LATENCY_SECONDS + busy

@@ -1,0 +1,206 @@
+"""Plans for the fold kernel."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from ....problem import ROLES, Mode, Modes, Problem, Role, size
+from ...gpu import Gpu
+from ...launch import Kernel, Launch, Place, Places, Schedule, callers_places
+from .. import general, params
+from ..cost import EXTRA_LAUNCH_SECONDS
+from ..split import Split
+from ..tiling import WORD_BYTES, by_stride, ceil_div, round_up
+from . import estimate, structs
+from .operands import arranged, instantiation
+
+_THREADS, _WARP = 256, 32
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+RUN_BYTES = 512  # that a block reads in one piece, if the strides allow
+BATCHES = 4  # that a thread should have, to repay its setting up
+BLOCKS_PER_SM = 32  # enough that the last to finish keep the GPU waiting only briefly
+
+
+def plan(problem: Problem, gpu: Gpu, split_k: int | None, workspace_limit: float) -> tuple[float, Schedule] | None:
+    swap = problem.bytes_of("b") > problem.bytes_of("a")
+    problem, places = arranged(problem, swap)
+    fold = _Fold.of(problem)
+    if max(fold.results, fold.terms) > params.MAX_INDEX or len(fold.kept + fold.summed) > structs.MAX_FOLD_MODES:
+        return None
+    slice_bytes = Split(problem, 1, problem.accumulator).slice_bytes
+    slices = split_k or int(min(fold.useful_slices(gpu), workspace_limit / slice_bytes))
+    split = Split(problem, max(min(slices, size(problem.k), general.MAX_SLICES), 1), problem.accumulator)
+    if fold.blocks * split.slices > params.MAX_INDEX or (split.slices > 1 and split.bytes > workspace_limit):
+        return None
+    summary = (f"kernel streaming, summing in {problem.accumulator}", f"{fold} | split-K {split.slices} | copies 0")
+    seconds = fold.seconds(gpu, split.slices)
+    if split.slices == 1:
+        return seconds, Schedule((fold.launch(places),), 0, summary)
+    partials, second_pass = Place("workspace"), split.second_pass()
+    first = _Fold.of(split.first_pass()).launch({**places, "d": partials}, split.slices, slice_bytes)
+    second = general.launch(second_pass, gpu, {**callers_places(problem), "a": partials}, scales=True)
+    seconds += EXTRA_LAUNCH_SECONDS + 2 * general.seconds(second_pass, gpu)
+    return seconds, Schedule((first, second), split.bytes, summary)
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """See stream_fold.cuh. `kept` and `summed` are in A's order, and count `inner`, A's innermost mode, in words."""
+
+    problem: Problem
+    inner: Mode
+    width: int
+    kept: Modes
+    summed: Modes
+    lanes: int
+    columns: int
+    bands: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "_Fold":
+        inner, *outer = by_stride(problem.kept + problem.k, "a") or (Mode("", 1),)
+        width = _width(problem, inner, tuple(outer))
+        in_words = Mode(inner.label, inner.extent // width, *(width * inner.stride(role) for role in ROLES))
+        modes = [(in_words, inner in problem.k), *((mode, mode in problem.k) for mode in outer)]
+        kept = tuple(mode for mode, is_summed in modes if not is_summed)
+        summed = tuple(mode for mode, is_summed in modes if is_summed) or (Mode("", 1),)
+        word, terms, batch = width * problem.a.dtype.size, size(summed), _batch(problem, inner, width)
+
+        # Lanes take the terms that come before any result in memory: a sector at least, then a batch for each.
+        leading = size(summed[: next((index for index, (_, is_summed) in enumerate(modes) if not is_summed), None)])
+        lanes = min(leading, max(_SECTOR_BYTES // word, ceil_div(terms, batch)), _WARP)
+        lanes = 1 << (lanes - 1).bit_length()
+        # Columns lengthen the block's run, and take whatever threads the bands have no use for.
+        team = _THREADS // lanes
+        bands = max(terms // (lanes * batch * BATCHES), 1)
+        columns = max(team // bands, 1 if leading > lanes else RUN_BYTES // (lanes * word), 1)
+        columns = min(1 << (columns - 1).bit_length(), team, size(kept))
+        return cls(problem, inner, width, kept, summed, lanes, columns, min(team // columns, ceil_div(terms, lanes)))
+
+    def __str__(self) -> str:
+        return f"fold by {self.lanes}x{self.columns}x{self.bands} threads | bytes a word: {self.word_bytes('a')}"
+
+    @property
+    def results(self) -> int:
+        return size(self.kept)
+
+    @property
+    def terms(self) -> int:
+        return size(self.summed)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.results, self.columns)
+
+    @property
+    def results_per_thread(self) -> int:
+        return 1 if self.inner in self.problem.k else self.width
+
+    @property
+    def _terms_at_once(self) -> int:
+        return self.lanes * self.bands * _batch(self.problem, self.inner, self.width)
+
+    def word_bytes(self, role: Role) -> int:
+        return self.problem.dtype(role).size * (self.width if self.inner.stride(role) else 1)
+
+    def useful_slices(self, gpu: Gpu) -> int:
+        if 2 * self.blocks > BLOCKS_PER_SM * gpu.multiprocessors:
+            return 1
+        most = min(BLOCKS_PER_SM * gpu.multiprocessors // self.blocks, self.terms // (BATCHES * self._terms_at_once))
+        return ceil_div(self.terms, self._terms_per_slice(max(most, 1)))
+
+    def _terms_per_slice(self, slices: int) -> int:
+        """Whole batches, where there is one for each slice, so that runs stay aligned."""
+        even = ceil_div(self.terms, slices)
+        return round_up(even, self._terms_at_once) if even > self._terms_at_once else even
+
+    def seconds(self, gpu: Gpu, slices: int) -> float:
+        problem, batch = self.problem, _batch(self.problem, self.inner, self.width)
+        operands: tuple[Role, ...] = ("a", "b") if problem.b else ("a",)
+        lines = {role: self._lines_per_warp(role) for role in operands}
+        loads = self.results * self.terms / _WARP
+        traffic = problem.bytes + sum(
+            max(self._sectors_per_warp(role) * _SECTOR_BYTES * loads - problem.bytes_of(role), 0) * 0.4
+            for role in operands
+            if problem.bytes_of(role) > 64 * 1024  # else L1 has it
+        )
+        # Results leave one element at a time.
+        stores = self.results_per_thread * self._lines_per_warp("d")
+        traffic += problem.bytes_of("d") * (min(self._sectors_per_warp("d") / problem.d.dtype.size, 8))
+        batches = ceil_div(self._terms_per_slice(slices), self._terms_at_once)
+        per_word = len(operands) * (3 + 4 * len(self.summed)) + self.width * (1 + estimate.term_instructions(problem))
+        instructions = 100 + 20 * len(self.kept) + 8 * self.results_per_thread + batches * (20 + batch * per_word)
+        wavefronts = stores + batches * min(batch, self.terms) * sum(lines.values())
+        warps, word = _THREADS // _WARP, self.word_bytes("a")
+        return estimate.seconds(gpu, traffic, word, self.blocks * slices, warps * instructions, warps * wavefronts)
+
+    def _pieces_per_warp(self, role: Role, piece_bytes: int) -> int:
+        """How many aligned pieces of the tensor a warp's first access touches."""
+
+        def offset(modes: Modes, index: int) -> int:
+            total = 0
+            for mode in modes:
+                if not index:
+                    break
+                index, digit = divmod(index, mode.extent)
+                total += digit * mode.stride(role)
+            return total * self.problem.dtype(role).size
+
+        places = ((*divmod(thread // self.lanes, self.columns), thread % self.lanes) for thread in range(_WARP))
+        found = (
+            offset(self.kept, column) + offset(self.summed, band * self.lanes + lane) for band, column, lane in places
+        )
+        return len({each // piece_bytes for each in found})
+
+    def _lines_per_warp(self, role: Role) -> int:
+        return self._pieces_per_warp(role, _LINE_BYTES)
+
+    def _sectors_per_warp(self, role: Role) -> int:
+        return self._pieces_per_warp(role, _SECTOR_BYTES)
+
+    def launch(self, places: Places, slices: int = 1, slice_bytes: int = 0) -> Launch:
+        problem, modes = self.problem, self.kept + self.summed
+        packed = structs.FoldParams(
+            operands=params.operands(problem),
+            results=self.results,
+            terms=self.terms,
+            terms_per_slice=self._terms_per_slice(slices),
+            kept_modes=len(self.kept),
+            all_modes=len(modes),
+            bands=self.bands,
+            lanes=params.divisor(self.lanes),
+            columns=params.divisor(self.columns),
+            blocks_per_slice=params.divisor(self.blocks),
+            slice_stride=slice_bytes,
+            stride_in_word=params.byte_strides(self.inner, problem),
+            modes=tuple((params.divisor(mode.extent), params.byte_strides(mode, problem)) for mode in modes),
+        )
+        widths = self.width, self.width if self.inner.b else 1
+        return Launch(
+            Kernel("stream_fold.cuh", instantiation("Fold", problem, *widths, self.inner in problem.k)),
+            bytes(packed),
+            places,
+            problem.scalar,
+            scales=slices == 1,
+            blocks=self.blocks * slices,
+            threads=_THREADS,
+            shared_memory=_THREADS * self.results_per_thread * problem.accumulator.size if self.bands > 1 else 0,
+        )
+
+
+def _width(problem: Problem, inner: Mode, outer: Modes) -> int:
+    """The elements of the widest word along `inner` that is aligned in A, and in B unless B lacks the mode."""
+    width = gcd(inner.extent, 4 * WORD_BYTES // problem.accumulator.size)  # the sums must fit in registers
+    operands: tuple[Role, ...] = ("a", "b") if inner.b else ("a",)
+    for role in operands:
+        element = problem.element(role)
+        if element is None or inner.stride(role) != 1:
+            return 1
+        aligned = max(gcd(element.alignment, WORD_BYTES) // element.dtype.size, 1)
+        width = gcd(width, aligned, *(mode.stride(role) for mode in outer))
+    return width
+
+
+def _batch(problem: Problem, inner: Mode, width: int) -> int:
+    """`Fold::BATCH`: the words that a thread loads before it uses any."""
+    b_bytes = problem.b.dtype.size * (width if inner.b else 1) if problem.b else 0
+    return 4 if WORD_BYTES in (width * problem.a.dtype.size, b_bytes) else 8

@@ -1,0 +1,114 @@
+"""The shape of a box: how much of each mode it holds, and what that costs in traffic."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+
+from ....problem import ROLES, Problem, Role
+from ..params import byte_strides
+from ..tiling import WORD_BYTES, ceil_div, round_up
+
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_LOAD_RUN_OVERHEAD, _STORE_RUN_OVERHEAD = 16, 24  # a run costs as much as if it were so many bytes longer
+_REREAD_COST = 0.5  # of a byte that L2 probably has, beside one from DRAM
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One tensor as a box sees it. The axes number the problem's kept modes, then its summed ones."""
+
+    role: Role
+    element_size: int
+    alignment: int
+    bytes: int
+    strides: tuple[int, ...]  # in bytes, by axis
+    axes: tuple[int, ...]  # those that it has, innermost first
+
+
+def tensors_of(problem: Problem) -> tuple[Tensor, ...]:
+    by_mode = [byte_strides(mode, problem) for mode in problem.kept + problem.k]
+    tensors = []
+    for index, role in enumerate(ROLES):
+        if element := problem.element(role):
+            strides = tuple(each[index] for each in by_mode)
+            axes = tuple(axis for _, axis in sorted((abs(by), axis) for axis, by in enumerate(strides) if by))
+            tensors.append(Tensor(role, element.dtype.size, element.alignment, problem.bytes_of(role), strides, axes))
+    return tuple(tensors)
+
+
+@dataclass(frozen=True)
+class Shape:
+    tensors: tuple[Tensor, ...]
+    extents: tuple[int, ...]
+    tiles: tuple[int, ...]
+
+    @classmethod
+    def within(cls, problem: Problem, budget: int) -> "Shape":
+        """Start with one result, and keep doubling whichever tensor's innermost unfinished mode saves most traffic."""
+        extents = tuple(mode.extent for mode in problem.kept + problem.k)
+        shape = cls(tensors_of(problem), extents, (1,) * len(problem.kept) + extents[len(problem.kept) :])
+        while True:
+            axes = {axis for tensor in shape.tensors for axis in shape.unfinished(tensor)[:1]}
+            larger = [each for each in map(shape._doubled, sorted(axes)) if each.bytes <= budget]
+            if not larger:
+                return shape
+            shape = min(larger, key=lambda each: each.traffic)
+
+    def _doubled(self, axis: int) -> "Shape":
+        """The boxes along the axis are evened out, as far as their runs stay whole sectors."""
+        most, extent = 2 << (self.tiles[axis] - 1).bit_length(), self.extents[axis]
+        strides = [abs(tensor.strides[axis]) for tensor in self.tensors]
+        grain = max((_SECTOR_BYTES // gcd(_SECTOR_BYTES, by) for by in strides if by < _LINE_BYTES), default=1)
+        even = round_up(ceil_div(extent, ceil_div(extent, most)), min(max(grain, most // 4), most))
+        return Shape(self.tensors, self.extents, (*self.tiles[:axis], min(even, extent), *self.tiles[axis + 1 :]))
+
+    def unfinished(self, tensor: Tensor) -> list[int]:
+        return [axis for axis in tensor.axes if self.tiles[axis] < self.extents[axis]]
+
+    def boxes_along(self, axis: int) -> int:
+        return ceil_div(self.extents[axis], self.tiles[axis])
+
+    def overlap(self, axis: int) -> int:
+        """What the last box along the axis has in common with the one before."""
+        return -self.extents[axis] % self.tiles[axis]
+
+    @cached_property
+    def boxes(self) -> int:
+        return prod(map(ceil_div, self.extents, self.tiles))
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        return tensor.element_size * prod([self.tiles[axis] for axis in tensor.axes])
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(self.bytes_of, self.tensors))
+
+    def run_bytes(self, tensor: Tensor) -> int:
+        run = tensor.element_size
+        for axis in tensor.axes:
+            if abs(tensor.strides[axis]) != run:
+                break
+            run *= self.tiles[axis]
+        return run
+
+    def word_bytes(self, tensor: Tensor) -> int:
+        """The widest word that is contiguous and aligned in every box."""
+        run, word = tensor.element_size, gcd(WORD_BYTES, tensor.alignment)
+        for axis in tensor.axes:
+            stride, tile, extent = tensor.strides[axis], self.tiles[axis], self.extents[axis]
+            if stride != run:
+                word = gcd(word, run, stride)
+            elif tile < extent:
+                word = gcd(word, run * tile, run * extent)
+            run *= tile if stride == run else 1
+        return max(gcd(word, run), tensor.element_size)
+
+    @property
+    def traffic(self) -> float:
+        """In bytes at DRAM's full rate."""
+        total = 0.0
+        for tensor in self.tensors:
+            moved = self.boxes * self.bytes_of(tensor) if self.unfinished(tensor) else tensor.bytes
+            overhead = _STORE_RUN_OVERHEAD if tensor.role == "d" else _LOAD_RUN_OVERHEAD
+            total += (tensor.bytes + _REREAD_COST * (moved - tensor.bytes)) * (1 + overhead / self.run_bytes(tensor))
+        return total

@@ -1,0 +1,35 @@
+"""Cases that run on one streaming kernel, whatever the planner would choose."""
+
+from math import inf
+
+from harness import Case
+from views import Tensor
+
+from einfold.cuda.planner.streaming import box, fold
+from einfold.problem import Mode, Problem
+
+
+class Boxed(Case):
+    def plan(self, gpu, config, workspace_limit):
+        return box.plan(self.problem().fused(), gpu)[1]
+
+
+class Folded(Case):
+    def plan(self, gpu, config, workspace_limit):
+        limit = inf if workspace_limit is None else workspace_limit
+        return fold.plan(self.problem().fused(), gpu, config.split_k, limit)[1]
+
+
+def dense_problem(equation, extents, dtype):
+    """A fused problem of dense tensors, which may be too large to allocate."""
+    inputs, output = equation.split("->")
+    subscripts = dict(zip("ab", inputs.split(","), strict=False)) | {"d": output}
+    strides = {role: Tensor(dtype).strides_of(labels, extents) for role, labels in subscripts.items()}
+    modes = [
+        Mode(label, extent, **{role: each.get(label, 0) for role, each in strides.items()})
+        for label, extent in extents.items()
+    ]
+    small = Case(equation, dict.fromkeys(extents, 1), dtype).problem()
+    types = {field: getattr(small, field) for field in ("a", "b", "c", "d", "accumulator", "scalar")}
+    kept = [mode for mode in modes if mode.label in output]
+    return Problem.of(kept, [mode for mode in modes if mode not in kept], **types).fused()

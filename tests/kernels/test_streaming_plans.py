@@ -1,0 +1,75 @@
+"""What the streaming planner takes and declines, and what NVRTC makes of its kernels. None of this needs a GPU."""
+
+import re
+from dataclasses import replace
+from math import inf
+
+import pytest
+from harness import assert_plan_has
+from streaming_cases import Boxed, Folded, dense_problem
+
+from einfold.config import Config
+from einfold.cuda import compiler
+from einfold.cuda.gpu import H100
+from einfold.cuda.planner import streaming
+
+
+def plan(equation, extents, dtype="float32", split_k=None, workspace_limit=inf):
+    found = streaming.plan(dense_problem(equation, extents, dtype), H100, Config(split_k=split_k), workspace_limit)
+    return found and found[1]
+
+
+@pytest.mark.parametrize(
+    ("equation", "extents", "kernel"),
+    [
+        ("ij->ji", {"i": 9000, "j": 7000}, "Box<"),
+        ("i,j->ij", {"i": 9000, "j": 7000}, "Box<"),
+        ("bik,bk->bi", {"b": 10**7, "i": 3, "k": 3}, "Box<"),
+        ("mk->m", {"m": 9000, "k": 7000}, "Fold<"),
+        ("km,k->m", {"m": 9000, "k": 7000}, "Fold<"),
+    ],
+)
+def test_short_sums_go_in_boxes_and_long_ones_are_folded(equation, extents, kernel):
+    assert_plan_has(plan(equation, extents), "kernel streaming, summing in float32", "copies 0", kernel)
+
+
+def test_a_long_dot_is_split_as_far_as_the_workspace_allows():
+    schedules = [plan("k,k->", {"k": 10**8}, workspace_limit=limit) for limit in (0, 160, inf)]
+    assert [schedule.workspace_size for schedule in schedules[:2]] == [0, 160]
+    assert schedules[2].launches[0].blocks > H100.multiprocessors
+
+
+def test_a_split_that_is_asked_for_is_followed_or_declined():
+    arguments = "bk,bk->b", {"b": 10**6, "k": 4}
+    assert_plan_has(plan(*arguments, split_k=2), "split-K 2")
+    assert plan(*arguments, split_k=2, workspace_limit=1000) is None
+
+
+@pytest.mark.parametrize(("equation", "extents"), [("mk->m", {"m": 5, "k": 0}), ("k->", {"k": 2**31 + 1})])
+def test_empty_sums_and_more_words_than_an_index_holds_are_declined(equation, extents):
+    assert plan(equation, extents) is None
+
+
+@pytest.mark.parametrize("equation", ["ij->ji", "ij->i"])
+def test_a_new_shape_of_a_known_class_is_the_same_source(equation):
+    launches = [plan(equation, {"i": i, "j": j}).launches[0] for i, j in [(8192, 8192), (30_001, 1004), (777, 50_000)]]
+    assert len({launch.source for launch in launches}) == 1
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0), (12, 0)])
+@pytest.mark.parametrize(
+    ("kernel", "equation", "dtype"),
+    [
+        (Boxed, "mk,nk->mn", "complex64"),
+        (Boxed, "mk,nk->mn", "complex128"),
+        (Boxed, "mn,nm->mn", "bfloat16"),
+        (Folded, "km,km->m", "int8"),
+        (Folded, "mk,k->m", "float64"),
+    ],
+)
+def test_the_kernels_compile_for_every_generation_and_spill_nothing(kernel, equation, dtype, capability):
+    gpu = replace(H100, capability=capability)
+    (launch,) = kernel(equation, {"m": 512, "n": 16, "k": 16}, dtype).plan(gpu, Config(split_k=1), None).launches
+    _, log = compiler.compile_source(launch.source, gpu.architecture, "--ptxas-options=-v")
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert "warning" not in log, log
