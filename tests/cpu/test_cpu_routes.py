@@ -53,6 +53,15 @@ def test_the_plan_names_what_is_copied():
     assert "route NumPy loops" in str(einfold.plan("ikl,kj->ilj", a.astype(int), b.astype(int)))
 
 
+@pytest.mark.parametrize("subscripts", ["bik,bkj->bij", "bik,bij->bij"])
+def test_scales_and_the_activation_follow_the_blocks(subscripts):
+    a, b, rows, columns = small_ints((3, 7, 7)), small_ints((3, 7, 9)), small_ints((3, 7, 1)), small_ints((9,))
+    with mock.patch.multiple(planner, MATMUL_PANEL_BYTES=128, LOOPS_PANEL_BYTES=128):
+        plan = einfold.plan(subscripts, a, b, scale_a=rows, scale_b=columns, activation="relu")
+        result = plan(a, b, scale_a=rows, scale_b=columns)
+    assert_array_equal(result, np.maximum(rows * columns * np.einsum(subscripts, a, b), 0))
+
+
 def test_panels_do_not_grow_with_the_problem():
     a = np.broadcast_to(np.float32(1), (2, 1 << 24))
     assert peak_bytes(lambda: einfold.einsum("ik,jk", a, a)) < planner.PANELS_ALIVE * planner.MATMUL_PANEL_BYTES

@@ -1,5 +1,6 @@
 """Moves NumPy arrays to each array library and device, strides and all, so that one test serves them all."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -50,6 +51,16 @@ _GPU = pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)
 on_hosts = pytest.mark.parametrize("on", _HOST)
 on_torch = pytest.mark.parametrize("on", [_HOST[1], _GPU])
 everywhere = pytest.mark.parametrize("on", [*_HOST, _GPU])
+
+
+@contextmanager
+def torch_fp32_precision(setting):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, setting
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def numpy_type(name):

@@ -9,6 +9,7 @@ from backends import NUMPY, everywhere, ints, on_hosts
 
 import einfold
 from einfold import Config, Spec, debug
+from einfold.cuda.gpu import KNOWN
 from einfold.frontend import dispatch
 
 A, B, C = ints(8, 16), ints(16, 24), ints(8, 24)
@@ -29,6 +30,12 @@ def test_a_gpu_plan_prints_with_no_gpu():
         "floor 21.47 us",
     ):
         assert expected in text
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_every_known_gpu_can_be_planned_for(name):
+    spec = Spec((512, 512), "float16", device=name.upper())
+    assert f" on {name}: " in str(einfold.plan("ik,kj", spec, spec))
 
 
 def test_a_gpu_plan_keeps_to_a_workspace_limit():
@@ -151,7 +158,7 @@ def test_the_cache_is_bounded(monkeypatch, capsys):
         ({"shape": (1,) * 65}, ValueError, "64 modes"),
         ({"strides": (1,)}, ValueError, "one stride for each"),
         ({"dtype": object}, TypeError, "object is not supported"),
-        ({"device": "tpu"}, ValueError, "h100, not tpu"),
+        ({"device": "tpu"}, ValueError, "h100.*, not tpu"),
     ],
 )
 def test_bad_specs(arguments, error, message):

@@ -84,6 +84,47 @@ def test_fp8_needs_a_result_type(on):
         einfold.gemm(on(a), on(b))
 
 
+@on_hosts
+def test_fp8_with_integers_needs_a_result_type_too(on):
+    with pytest.raises(TypeError, match=r"float8_e4m3fn and int8 need out_dtype or out, such as bfloat16"):
+        einfold.gemm(on(ints(3, 4, dtype="float8_e4m3fn")), on(ints(4, 5, dtype="int8")))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "result"),
+    [
+        ("float32", "complex64", "complex64"),
+        ("bfloat16", "float8_e4m3fn", "bfloat16"),
+        ("bfloat16", "int8", "bfloat16"),
+        ("float8_e4m3fn", "float8_e5m2", "float16"),
+        ("float32", "bfloat16", "float32"),
+        ("float16", "bfloat16", "float32"),
+    ],
+)
+def test_mixed_operands_are_read_as_they_are(on, a_type, b_type, result):
+    a, b = ints(24, 32, dtype=a_type), ints(32, 40, dtype=b_type)
+    wide = np.complex64 if "complex" in result else np.float32
+    expected = (a.astype(wide) @ b.astype(wide)).astype(numpy_type(result))
+    assert "step 2" not in str(einfold.plan("ik,kj", on(a), on(b)))
+    on.check(einfold.einsum("ik,kj", on(a), on(b), max_bytes=0), expected)
+    on.check(einfold.gemm(on(a), on(b), out_dtype=result, workspace=0), expected)
+
+
+@on_torch
+def test_an_integer_is_not_rounded_to_the_other_operands_type(on):
+    a, b = np.array([1, -1], numpy_type("bfloat16")), np.array([1001, 1000], np.int16)
+    on.check(einfold.einsum("i,i", on(a), on(b), max_bytes=0), a[0])
+
+
+@on_hosts
+def test_a_product_of_real_operands_stays_real_on_the_way_to_a_complex_result(on):
+    operands = ints(3, 4), ints(4, 5), ints(5, 6, dtype="complex64")
+    plan = einfold.plan("ij,jk,kl", *map(on, operands), optimize=False)
+    assert plan.workspace_size == 3 * 5 * 4
+    on.check(plan(*map(on, operands)), np.einsum("ij,jk,kl", *operands))
+
+
 @everywhere
 def test_four_different_types(on):
     a, b, c = ints(3, 4, dtype="float16"), ints(4, 5, dtype="int8"), ints(5, dtype="float64") + 2.0**-30

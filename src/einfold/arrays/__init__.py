@@ -1,7 +1,7 @@
 """One adapter for each array library: describe, allocate, current stream. Knows nothing of contractions."""
 
 from .library import Array, Library, Operand
-from .registry import BY_TYPE, library_of
+from .registry import BY_TYPE, library_for, library_of
 from .spec import Spec
 
-__all__ = ["BY_TYPE", "Array", "Library", "Operand", "Spec", "library_of"]
+__all__ = ["BY_TYPE", "Array", "Library", "Operand", "Spec", "library_for", "library_of"]

@@ -60,6 +60,10 @@ class Library(ABC):
         """What the library's own einsum returns for a 0-d result."""
         return array
 
+    def allows_tf32(self) -> bool:
+        """Whether the library's own setting now lets a GPU multiply float32 as TF32."""
+        return False
+
     def stream_reader(self, device: str) -> Callable[[], int]:
         """A function that gives the raw handle of the device's current stream."""
         return lambda: 0

@@ -17,6 +17,12 @@ def library_of(array: Array) -> Library:
     return BY_TYPE[kind]
 
 
+def library_for(device: str) -> Library:
+    """The library whose settings a plan made only of Specs follows."""
+    torch = sys.modules.get("torch")
+    return _find(torch.Tensor) if torch and device != "cpu" else NUMPY
+
+
 def _find(kind: type) -> Library:
     if (masked := sys.modules.get("numpy.ma")) and issubclass(kind, masked.MaskedArray):
         raise TypeError("Masked arrays are not supported: pass array.filled(0).")

@@ -18,7 +18,7 @@ class Spec:
     """A shape, an element type, strides and a device: all that `plan` needs to know of an array.
 
     `strides` count elements and default to C order. `device` is "cpu", "cuda", "cuda:1", or the name of a GPU
-    model, "h100", which plans with no GPU present.
+    model, such as "h100", which plans with no GPU present.
     """
 
     shape: tuple[int, ...]

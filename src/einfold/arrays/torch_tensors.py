@@ -12,6 +12,7 @@ from .library import Array, Library, Operand
 from .spec import Spec
 
 _DEFAULT_STREAM_HANDLES = (0, 1)  # the null stream and CU_STREAM_LEGACY
+_fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", None)  # older versions have only allow_tf32
 
 
 class Torch(Library):
@@ -73,6 +74,13 @@ class Torch(Library):
 
     def permute(self, array: Array, axes: Sequence[int]) -> Array:
         return array.permute(axes)
+
+    def allows_tf32(self) -> bool:
+        # This is torch.backends.cuda.matmul.fp32_precision at a fifth of the cost. Every way to allow TF32 shows in it,
+        # whereas allow_tf32 raises once the old and the new ways have been mixed.
+        if _fp32_precision:
+            return bool(_fp32_precision("cuda", "matmul") == "tf32")
+        return bool(torch.backends.cuda.matmul.allow_tf32)
 
     def stream_reader(self, device: str) -> Callable[[], int]:
         if device == "cpu":

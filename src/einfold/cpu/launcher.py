@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..arrays import Spec
 from ..arrays.dtype_names import numpy_dtype
 from ..problem import ROLES, Modes, Role, size
+from .activations import ACTIVATIONS
 from .memory import viewer
 from .planner import Schedule, axes_of
 
@@ -38,9 +39,21 @@ class Launcher:
         self._matrix_shapes = (*batch, m, k), (*batch, n, k), (*batch, m, n)
 
     @np.errstate(all="ignore")  # Inf, NaN and wrapping are results, as they are on the GPU
-    def __call__(self, a: int, b: int, c: int, d: int, workspace: int, alpha: Any, beta: Any, stream: int) -> None:
+    def __call__(
+        self,
+        a: int,
+        b: int,
+        c: int,
+        d: int,
+        workspace: int,
+        alpha: Any,
+        beta: Any,
+        stream: int,
+        scale_a: int,
+        scale_b: int,
+    ) -> None:
         if self._schedule.copied:
-            self._run_in_blocks({"a": a, "b": b, "c": c, "d": d}, alpha, beta)
+            self._run_in_blocks(dict(zip(ROLES, (a, b, c, d, scale_a, scale_b), strict=True)), alpha, beta)
             return
         a_shape, b_shape, d_shape = self._matrix_shapes
         views = self._views
@@ -58,12 +71,25 @@ class Launcher:
             for summed in _each_block(modes[kept_count:], blocks[kept_count:]):
                 partial = self._sum_block(tensors, kept + summed)
                 total = partial if total is None else np.add(total, partial)
-            value = self._scaled(np.reshape(np.asarray(total), result.shape), alpha)
-            if element := self._problem.c:
-                addend = _part(tensors["c"], kept)
-                value = np.add(value, self._scaled(addend.conj() if element.conjugate else addend, beta))
+            value = self._finished(np.reshape(np.asarray(total), result.shape), tensors, kept, alpha, beta)
             drops_imaginary = self._scalar.kind == "c" and result.dtype.kind not in "cb"
             result[...] = value.real if drops_imaginary else value
+
+    def _finished(self, total: Tensor, tensors: dict[Role, Tensor], kept: Block, alpha: Any, beta: Any) -> Tensor:
+        """activation(alpha * scale_a * scale_b * total + beta * C), for one block of D."""
+        problem = self._problem
+
+        def read(role: Role) -> Tensor:
+            element, values = problem.element(role), _part(tensors[role], kept)
+            return values.conj() if element and element.conjugate else values
+
+        value = self._scaled(total, alpha)
+        for role in ("scale_a", "scale_b"):
+            if role in tensors:
+                value = np.multiply(value, read(role), dtype=self._scalar, casting="unsafe")
+        if problem.c:
+            value = np.add(value, self._scaled(read("c"), beta))
+        return ACTIVATIONS[problem.activation](value) if problem.activation else value
 
     def _scaled(self, values: Tensor, factor: Any) -> Tensor:
         values = values.astype(self._scalar, copy=False)

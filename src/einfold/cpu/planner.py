@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
-from ..problem import ROLES, Mode, Modes, Problem, Role, size
+from ..problem import EPILOGUE_INPUTS, ROLES, Mode, Modes, Problem, Role, size
 
 # The most that one panel takes. Panels are the engine's own, as caches are, and are not part of the workspace.
 MATMUL_PANEL_BYTES = 4 << 20
@@ -61,8 +61,8 @@ def plan_problem(problem: Problem, *, workspace_limit: int | None = None) -> Sch
 
 
 def axes_of(problem: Problem, role: Role) -> list[int]:
-    """Where a tensor's modes are in `Schedule.modes`: A has L, M, K; B has L, N, K; C and D have L, M, N."""
-    lacks = {"a": "n", "b": "m", "c": "k", "d": "k"}[role]
+    """Where a tensor's modes are in `Schedule.modes`: A has L, M, K; B has L, N, K; the others have L, M, N."""
+    lacks = {"a": "n", "b": "m"}.get(role, "k")
     return [axis for axis, group in enumerate(_groups(problem)) if group != lacks]
 
 
@@ -99,11 +99,17 @@ def _is_converted(problem: Problem, role: Role) -> bool:
     return element is not None and (element.dtype != problem.accumulator or element.conjugate)
 
 
+def _has_epilogue(problem: Problem) -> bool:
+    """Whether there is more to do to the sum than BLAS's own scaling."""
+    has_inputs = any(map(problem.element, EPILOGUE_INPUTS))
+    return has_inputs or problem.activation is not None or problem.scalar != problem.accumulator
+
+
 def _is_matrix(problem: Problem, role: Role) -> bool:
     """Whether BLAS can use the tensor where it lies."""
     if not _is_blas_type(problem) or _is_converted(problem, role):
         return False
-    if role == "d" and (problem.c or problem.scalar != problem.accumulator):
+    if role == "d" and _has_epilogue(problem):
         return False
     rows, columns = {"a": (problem.m, problem.k), "b": (problem.n, problem.k), "d": (problem.m, problem.n)}[role]
     if len(rows) > 1 or len(columns) > 1:

@@ -27,7 +27,7 @@ def place(steps: Sequence[Step], sizes: Mapping[int, int]) -> Arena:
     live: dict[int, tuple[int, int]] = {}
     tops = []
     for step in steps:
-        *read, written = step.slots
+        written = step.written
         if written in sizes:
             offset = 0
             for start, end in sorted(live.values()):
@@ -36,6 +36,6 @@ def place(steps: Sequence[Step], sizes: Mapping[int, int]) -> Arena:
                 offset = round_up(end)
             offsets[written], live[written] = offset, (offset, offset + sizes[written])
         tops.append(max((end for _, end in live.values()), default=0))
-        for slot in read:
+        for slot in set(step.slots) - {written}:
             live.pop(slot, None)
     return Arena([offsets[slot] for slot in sizes], tops)

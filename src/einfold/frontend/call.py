@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
-from ..arrays import Array, Library, Operand, Spec, library_of
+from ..arrays import Array, Library, Operand, Spec, library_for, library_of
+from ..problem import EPILOGUE_INPUTS, Role
 from .request import Request, byte_count
 from .scalars import Scaling
 
 MAX_OPERANDS = 4096
+EXTRAS = (*EPILOGUE_INPUTS, "out", "workspace")  # a call's arrays are its operands, then those of these that it has
 
 
 @dataclass(frozen=True)
@@ -17,16 +19,28 @@ class Call:
     request: Request
     operands: tuple[Operand, ...]
     c: Operand | None
+    scale_a: Operand | None  # a scale that is a number is part of alpha
+    scale_b: Operand | None
     out: Operand | None
     buffer: Operand | None  # the caller's workspace
     workspace_limit: int | None
     scaling: Scaling
     torch_rules: bool
+    tf32: bool  # whether products of float32 and complex64 may round their factors
     out_overlaps: bool = False  # whether writing to `out` would change something still to be read
 
     @property
     def device(self) -> str:
         return self.operands[0].spec.device
+
+    @property
+    def epilogue_inputs(self) -> dict[Role, Operand]:
+        """Those of c and the scales that the call has."""
+        return {role: operand for role in EPILOGUE_INPUTS if (operand := getattr(self, role))}
+
+    @property
+    def scales(self) -> list[Operand]:
+        return [scale for scale in (self.scale_a, self.scale_b) if scale]
 
 
 def split_workspace(workspace: Any) -> tuple[int | None, Array]:
@@ -34,12 +48,12 @@ def split_workspace(workspace: Any) -> tuple[int | None, Array]:
     return (byte_count("workspace", workspace), None) if isinstance(workspace, Number) else (None, workspace)
 
 
-def name_arrays(operands: Sequence[Array], c: Array, out: Array, buffer: Array) -> dict[str, Array]:
+def name_arrays(operands: Sequence[Array], extras: Sequence[Array]) -> dict[str, Array]:
     """The arrays that are present, by the names that errors give them."""
     if not 1 <= len(operands) <= MAX_OPERANDS:
         raise ValueError(f"There must be from 1 to {MAX_OPERANDS} operands, not {len(operands)}.")
-    extras = {name: array for name, array in (("c", c), ("out", out), ("workspace", buffer)) if array is not None}
-    return {f"operand {index}": operand for index, operand in enumerate(operands)} | extras
+    present = {name: array for name, array in zip(EXTRAS, extras, strict=True) if array is not None}
+    return {f"operand {index}": operand for index, operand in enumerate(operands)} | present
 
 
 def describe_call(request: Request, arrays: dict[str, Array | Spec], limit: int | None, scaling: Scaling) -> Call:
@@ -50,7 +64,7 @@ def describe_call(request: Request, arrays: dict[str, Array | Spec], limit: int 
     for name, operand in described.items():
         if operand.spec.device != device:
             raise ValueError(f"The devices differ: operand 0 is on {device} but {name} is on {operand.spec.device}.")
-    torch_rules = device != "cpu"
+    library, torch_rules = library_for(device), device != "cpu"
     if libraries:
         first, library = next(iter(libraries.items()))
         for name, other in libraries.items():
@@ -59,5 +73,7 @@ def describe_call(request: Request, arrays: dict[str, Array | Spec], limit: int 
                     f"The libraries differ: {first} is from {library.name} but {name} is from {other.name}."
                 )
         torch_rules = library.torch_rules
-    c, out, buffer = (described.pop(name, None) for name in ("c", "out", "workspace"))
-    return Call(request.checked(), tuple(described.values()), c, out, buffer, limit, scaling, torch_rules)
+    request = request.checked()
+    tf32 = device != "cpu" and (library.allows_tf32() if request.precision is None else request.precision != "highest")
+    c, scale_a, scale_b, out, buffer = (described.pop(name, None) for name in EXTRAS)
+    return Call(request, tuple(described.values()), c, scale_a, scale_b, out, buffer, limit, scaling, torch_rules, tf32)

@@ -71,11 +71,11 @@ def _check_arguments(call: Call, equation: Equation) -> None:
         raise ValueError(f"out has shape {call.out.spec.shape}, but the result has shape {shape}.")
     if call.out and overlaps_itself(call.out.spec):
         raise ValueError(f"out overlaps itself: it has shape {shape} and strides {call.out.spec.strides}.")
-    if call.c:
-        c_shape = call.c.spec.shape
-        pairs = zip(reversed(c_shape), reversed(shape), strict=False)
-        if len(c_shape) > len(shape) or any(extent not in (1, full) for extent, full in pairs):
-            raise ValueError(f"c has shape {c_shape}, which does not broadcast to the result's shape {shape}.")
+    for name, operand in call.epilogue_inputs.items():
+        given = operand.spec.shape
+        pairs = zip(reversed(given), reversed(shape), strict=False)
+        if len(given) > len(shape) or any(extent not in (1, full) for extent, full in pairs):
+            raise ValueError(f"{name} has shape {given}, which does not broadcast to the result's shape {shape}.")
     if request.conj_b and len(call.operands) < 2:
         raise ValueError("conj_b is set, but there is no b.")
     for label, _ in (request.config and request.config.tile_by_label) or ():

@@ -9,7 +9,7 @@ from ..problem import alignment_of
 from .call import describe_call, name_arrays, split_workspace
 from .request import REPORTED, Request
 from .runner import Compile, Runner
-from .scalars import UNSCALED, Scaling, read_scalars
+from .scalars import UNSCALED, Scaling, read_scalars, split_scale
 
 CAPACITY = 4096
 _insertion = Lock()
@@ -32,27 +32,30 @@ class Dispatcher:
         beta: Any = None,
         workspace: Any = None,
         stream: Any = None,
+        scale_a: Any = None,
+        scale_b: Any = None,
     ) -> Array:
         try:
-            if type(alpha) is int and alpha == 1 and beta is None and c is None:
+            if scale_a is not None or scale_b is not None:
+                number_a, scale_a = split_scale("scale_a", scale_a)
+                number_b, scale_b = split_scale("scale_b", scale_b)
+                alpha, beta, scaling = read_scalars(alpha, beta, c is not None, number_a, number_b)
+            elif type(alpha) is int and alpha == 1 and beta is None and c is None:
                 beta, scaling = 0, UNSCALED
             else:
                 alpha, beta, scaling = read_scalars(alpha, beta, c is not None)
             limit, buffer = (None, None) if workspace is None else split_workspace(workspace)
-            arrays = operands
-            if c is not None:
-                arrays += (c,)
-            if out is not None:
-                arrays += (out,)
-            if buffer is not None:
-                arrays += (buffer,)
-            options = request, scaling, limit, c is None, out is None, buffer is None
+            arrays, extras = operands, (c, scale_a, scale_b, out, buffer)
+            for extra in extras:
+                if extra is not None:
+                    arrays += (extra,)
+            options = request, scaling, limit, c is None, scale_a is None, scale_b is None, out is None, buffer is None
 
             try:
                 addresses, key = _identify(options, arrays)
                 runner, replaced_out = self._runners[key], None
             except Exception:  # a new kind of call, an array to convert or a mistake: the cold path tells which
-                named = {name: _adopt(name, array) for name, array in name_arrays(operands, c, out, buffer).items()}
+                named = {name: _adopt(name, array) for name, array in name_arrays(operands, extras).items()}
                 runner, addresses = self._prepare(request, named, limit, scaling, options)
                 arrays, replaced_out = tuple(named.values()), None if named.get("out") is out else named["out"]
 

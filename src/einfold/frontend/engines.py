@@ -8,8 +8,8 @@ from ..cpu import launcher as cpu_launcher
 from ..cpu import planner as cpu_planner
 from ..problem import Problem
 
-# Takes the addresses of A, B, C, D and the scratch, then alpha, beta and a raw stream handle.
-Launcher = Callable[[int, int, int, int, int, Any, Any, int], None]
+# Takes the addresses of A, B, C, D and the scratch, then alpha, beta, a raw stream handle and the scales' addresses.
+Launcher = Callable[[int, int, int, int, int, Any, Any, int, int, int], None]
 
 
 class Schedule(Protocol):

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..arrays import Array, library_of
 from ..config import Config
+from ..problem import Activation
 from .compiler import compile_call
 from .dispatch import Dispatcher
 from .request import REPORTED, Request, frozen, split_arguments
@@ -52,14 +53,19 @@ def contract(
     accumulate: Any = None,
     conj_a: bool = False,
     conj_b: bool = False,
+    scale_a: Array | complex | None = None,
+    scale_b: Array | complex | None = None,
+    activation: Activation | None = None,
     precision: str | None = None,
     config: Config | None = None,
     workspace: Any = None,
     stream: Any = None,
 ) -> Array:
-    """Compute `alpha * einsum(subscripts, a, b) + beta * c`, with every control.
+    """Compute `activation(alpha * scale_a * scale_b * einsum(subscripts, a, b) + beta * c)`, with every control.
 
     `c` broadcasts against the result and may be `out`. `beta` defaults to 1 with `c`; when it is 0, `c` is not read.
+    Each scale is a number, or an array that broadcasts against the result. `activation` is "relu", "gelu",
+    "gelu_tanh" or "silu". `precision="high"` lets a GPU multiply float32 as TF32, and None follows torch's setting.
     Products are summed in `accumulate`, and only the result is converted to `out_dtype`. `workspace` is a limit in
     bytes or a buffer to use. `stream` is a torch stream or a raw handle, and defaults to the current one.
     """
@@ -72,8 +78,9 @@ def contract(
         conj_a=conj_a,
         conj_b=conj_b,
         config=config,
+        activation=activation,
     )
-    return _run(request, (a,) if b is None else (a, b), out, c, alpha, beta, workspace, stream)
+    return _run(request, (a,) if b is None else (a, b), out, c, alpha, beta, workspace, stream, scale_a, scale_b)
 
 
 def gemm(
@@ -88,6 +95,9 @@ def gemm(
     accumulate: Any = None,
     conj_a: bool = False,
     conj_b: bool = False,
+    scale_a: Array | complex | None = None,
+    scale_b: Array | complex | None = None,
+    activation: Activation | None = None,
     precision: str | None = None,
     config: Config | None = None,
     workspace: Any = None,
@@ -103,8 +113,9 @@ def gemm(
         conj_a=conj_a,
         conj_b=conj_b,
         config=config,
+        activation=activation,
     )
-    return _run(request, (a, b), out, c, alpha, beta, workspace, stream)
+    return _run(request, (a, b), out, c, alpha, beta, workspace, stream, scale_a, scale_b)
 
 
 def matmul(a: Array, b: Array, *, out: Array = None) -> Array:

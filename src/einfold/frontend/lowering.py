@@ -1,25 +1,27 @@
 """From an equation to a sequence of Problems, and the temporaries between them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from math import prod
 
 from ..arrays import Operand, Spec
 from ..arrays.spec import dense_strides
-from ..dtypes import DType
-from ..problem import Element, Mode, Problem
+from ..dtypes import DType, complex64, float32, float64
+from ..problem import ROLES, Element, Mode, Problem, Role
 from .call import Call
 from .notation import Equation, Subscripts
 from .operand_order import Path
 from .type_rules import Types, accumulator_for, holds
 
-# A step finds its tensors in a table of addresses: these three, then the operands, then the temporaries.
-ABSENT, RESULT, ADDEND, FIRST_OPERAND = range(4)
+# A step finds its tensors in a table of addresses: these five, then the operands, then the temporaries.
+ABSENT, RESULT, ADDEND, SCALE_A, SCALE_B, FIRST_OPERAND = range(6)
+_EPILOGUE_SLOTS = {"c": ADDEND, "scale_a": SCALE_A, "scale_b": SCALE_B}
 
 MAX_TERMS = 2**58  # so that byte counts fit in 64 bits
 PRESUM_SAVING = 1 << 15  # the multiplications that a pass of its own must save
+_SINGLE = (float32, complex64)
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,18 @@ class Step:
 
     title: str
     problem: Problem
-    slots: tuple[int, int, int, int]
+    slots: tuple[int, ...]  # one for each of ROLES
     signs: tuple[int, int]
     main: bool
+
+    @property
+    def written(self) -> int:
+        return self.slots[ROLES.index("d")]
+
+
+def could_use_tf32(problem: Problem) -> bool:
+    factors = [element.dtype for element in (problem.a, problem.b) if element]
+    return len(factors) == 2 and problem.accumulator in _SINGLE and any(dtype in _SINGLE for dtype in factors)
 
 
 def outermost_first(labels: Iterable[str], terms: Sequence[Term]) -> list[str]:
@@ -102,7 +113,9 @@ class Lowering:
         self._finish(terms)
 
     def _is_read_as_is(self, term: Term) -> bool:
-        """Whether converting straight to the accumulator, as engines do, is the same as going by the common type."""
+        """Whether converting straight to the accumulator, as engines do, serves. Only einsum's `dtype` can narrow."""
+        if self._call.request.dtype is None:
+            return True
         common, dtype = self._types.common, term.element.dtype
         is_integer_to_float = dtype.kind in ("int", "uint") and common.kind in ("float", "complex")
         return holds(common, dtype) or (is_integer_to_float and common == self._types.accumulator)
@@ -128,16 +141,21 @@ class Lowering:
         self._uses.subtract(labels)
         kept = [label for label in dict.fromkeys(labels) if self._uses[label]]
         self._uses.update(kept)
+        accumulator = self._types.accumulator
+        if dtype.kind == "complex" and all(term.element.dtype.kind != "complex" for term in factors):
+            dtype = accumulator = float32 if dtype == complex64 else float64
         product = self._temporary(outermost_first(kept, factors), dtype)
-        self._emit(verb, factors, None, product, self._types.accumulator, self._types.accumulator)
+        self._emit(verb, factors, {}, product, accumulator, accumulator)
         return product
 
     def _finish(self, factors: list[Term]) -> None:
         call, types, result = self._call, self._types, self._result
-        addend = None
-        if call.c and call.scaling[1]:
-            output = self._equation.output
-            addend = Term.of(ADDEND, output[len(output) - len(call.c.spec.shape) :], call.c)
+        output = self._equation.output
+        inputs = {
+            role: Term.of(_EPILOGUE_SLOTS[role], output[len(output) - len(operand.spec.shape) :], operand)
+            for role, operand in call.epilogue_inputs.items()
+            if role != "c" or call.scaling[1]
+        }
         is_lazy = result.element.conjugate or result.sign < 0
         is_staged = call.out_overlaps or is_lazy or types.rounded != types.result
         target = self._temporary(outermost_first(result.strides, [result]), types.rounded) if is_staged else result
@@ -148,7 +166,7 @@ class Lowering:
             if factors[0].strides.keys() <= result.strides.keys()
             else "sum"
         )
-        self._emit(verb, factors, addend, target, types.accumulator, types.scalar, main=True)
+        self._emit(verb, factors, inputs, target, types.accumulator, types.scalar, main=True)
         if is_staged:
             # What a lazy view stores is the conjugate, or the negative, of what it shows.
             conjugate = result.element.conjugate and types.rounded.kind == "complex"
@@ -157,7 +175,7 @@ class Lowering:
 
     def _copy(self, verb: str, source: Term, target: Term) -> None:
         exact = accumulator_for(source.element.dtype)
-        self._emit(verb, [source], None, target, exact, exact)
+        self._emit(verb, [source], {}, target, exact, exact)
 
     def _temporary(self, labels: list[str], dtype: DType) -> Term:
         slot = FIRST_OPERAND + len(self._call.operands) + len(self.temporaries)
@@ -172,7 +190,7 @@ class Lowering:
         self,
         verb: str,
         factors: list[Term],
-        c: Term | None,
+        epilogue_inputs: Mapping[Role, Term],
         d: Term,
         accumulator: DType,
         scalar: DType,
@@ -183,22 +201,30 @@ class Lowering:
         if self._volume([*d.strides, *summed]) > MAX_TERMS:
             raise ValueError(f"One step would have more than 2**{MAX_TERMS.bit_length() - 1} terms.")
 
+        by_role: dict[Role, Term | None] = {"a": a, "b": b, "d": d, **epilogue_inputs}
+        terms = [by_role.get(role) for role in ROLES]
+        elements = {role: term.element for role, term in by_role.items() if term}
+
         def mode(label: str) -> Mode:
-            return Mode(
-                label, self._extents[label], *(term.strides.get(label, 0) if term else 0 for term in (a, b, c, d))
-            )
+            return Mode(label, self._extents[label], *(term.strides.get(label, 0) if term else 0 for term in terms))
 
         problem = Problem.of(
             map(mode, d.strides),
             map(mode, summed),
             a=a.element,
-            b=b.element if b else None,
-            c=c.element if c else None,
+            b=elements.get("b"),
+            c=elements.get("c"),
             d=d.element,
             accumulator=accumulator,
             scalar=scalar,
+            scale_a=elements.get("scale_a"),
+            scale_b=elements.get("scale_b"),
+            activation=self._call.request.activation if main else None,
         )
+        if self._call.tf32 and could_use_tf32(problem):
+            problem = replace(problem, tf32=True)
         title = f"{verb} {Subscripts(tuple(tuple(term.strides) for term in factors), tuple(d.strides))}"
-        slots = a.slot, b.slot if b else ABSENT, c.slot if c else ABSENT, d.slot
-        signs = prod(term.sign for term in factors), c.sign if c else 0
-        self.steps.append(Step(title, problem, slots, signs, main))
+        slots = tuple(term.slot if term else ABSENT for term in terms)
+        sign_of = {role: term.sign for role, term in by_role.items() if term and role != "d"}
+        beta_sign = sign_of.pop("c", 0)
+        self.steps.append(Step(title, problem, slots, (prod(sign_of.values()), beta_sign), main))

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Spec
 from ..cpu.memory import viewer
-from .call import Call
+from .call import Call, name_arrays
 
 _MAX_WORK = 10_000  # the exact question is NP-hard; past this much search, the answer is yes
 _ANY_ADDRESS = 1 << 62
@@ -27,30 +27,29 @@ class Footprint:
 
 
 class Aliasing:
-    """Checks the addresses of a call's arrays: the operands, then those of c, out and the buffer that it has."""
+    """Checks the addresses of a call's arrays: the operands, then those of its EXTRAS that it has."""
 
     def __init__(self, call: Call) -> None:
-        arrays = [operand for operand in (*call.operands, call.c, call.out, call.buffer) if operand]
-        self._footprints = [Footprint(operand.spec) for operand in arrays]
-        self._operand_count = len(call.operands)
-        self._out = self._operand_count + bool(call.c)
-        self._reads_c = bool(call.scaling[1])
+        arrays = name_arrays(call.operands, (call.c, call.scale_a, call.scale_b, call.out, call.buffer))
+        self._names = list(arrays)
+        self._footprints = [Footprint(operand.spec) for operand in arrays.values()]
+        self._c, self._out = len(call.operands), len(call.operands) + len(call.epilogue_inputs)
+        self._read = [index for index in range(self._out) if self._names[index] != "c" or call.scaling[1]]
+        self._read_but_c = [index for index in self._read if self._names[index] != "c"]
         self._c_may_be_out = bool(call.c and call.out and _same_elements(call.c.spec, call.out.spec))
 
     def out_overlaps(self, addresses: list[int]) -> bool:
         """Whether `out` covers something that is read, other than C's element for the same place."""
-        footprints, count = self._footprints, self._operand_count
+        footprints = self._footprints
         out, address = footprints[self._out], addresses[self._out]
-        if self._reads_c and not (self._c_may_be_out and addresses[count] == address):
-            count += 1
-        return any(out.meets(address, footprints[index], addresses[index]) for index in range(count))
+        read = self._read_but_c if self._c_may_be_out and addresses[self._c] == address else self._read
+        return any(out.meets(address, footprints[index], addresses[index]) for index in read)
 
     def check_buffer(self, addresses: list[int]) -> None:
         *others, buffer = self._footprints
         for index, other in enumerate(others):
             if buffer.meets(addresses[-1], other, addresses[index]):
-                name = f"operand {index}" if index < self._operand_count else "out" if index == self._out else "c"
-                raise ValueError(f"The workspace overlaps {name}.")
+                raise ValueError(f"The workspace overlaps {self._names[index]}.")
 
 
 def overlaps_itself(spec: Spec) -> bool:

@@ -1,25 +1,36 @@
 """Planning ahead of the data."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..arrays import Array, Operand, Spec, library_of
 from ..config import Config
+from ..problem import Activation
 from .call import Call, describe_call, name_arrays, split_workspace
 from .compiler import check_buffer, compile_call
 from .dispatch import Dispatcher
 from .overlap import Aliasing
 from .program import Program
 from .request import REPORTED, Request, frozen, split_arguments
-from .scalars import read_scalars
+from .scalars import Number, read_scalars, split_scale
+
+
+class _Defaults(NamedTuple):
+    """What was given to `plan` and holds for every call that does not give its own."""
+
+    alpha: Any
+    beta: Any
+    scale_a: Number | None
+    scale_b: Number | None
+    workspace: Any
+    stream: Any
 
 
 class Plan:
     """A contraction planned for certain shapes, strides and dtypes. `plan` makes one; print it, or call it on data."""
 
-    def __init__(self, program: Program, alpha: Any, beta: Any, workspace: Any, stream: Any) -> None:
-        self._program = program
-        self._alpha, self._beta, self._workspace, self._stream = alpha, beta, workspace, stream
+    def __init__(self, program: Program, defaults: _Defaults) -> None:
+        self._program, self._defaults = program, defaults
         self._dispatcher = Dispatcher(self._fit)
 
     @property
@@ -34,19 +45,24 @@ class Plan:
         out: Array = None,
         alpha: complex | None = None,
         beta: complex | None = None,
+        scale_a: Array | complex | None = None,
+        scale_b: Array | complex | None = None,
         workspace: Any = None,
         stream: Any = None,
     ) -> Array:
-        """Run on data at any address. `alpha`, `beta`, `workspace` and `stream` default to those given to `plan`."""
+        """Run on data at any address. The numbers, `workspace` and `stream` default to those given to `plan`."""
+        defaults = self._defaults
         return self._dispatcher.run(
             self._program.call.request,
             operands,
             out,
             c,
-            self._alpha if alpha is None else alpha,
-            self._beta if beta is None else beta,
-            self._workspace if workspace is None else workspace,
-            self._stream if stream is None else stream,
+            defaults.alpha if alpha is None else alpha,
+            defaults.beta if beta is None else beta,
+            defaults.workspace if workspace is None else workspace,
+            defaults.stream if stream is None else stream,
+            defaults.scale_a if scale_a is None else scale_a,
+            defaults.scale_b if scale_b is None else scale_b,
         )
 
     def __str__(self) -> str:
@@ -56,7 +72,7 @@ class Plan:
         return f"<Plan for {self._program.call.request} on {self._program.call.device}>"
 
     def _fit(self, call: Call) -> Program:
-        """The program for actual arrays, which may differ from the planned ones in alignment, overlap and scaling."""
+        """The program for actual arrays, which may differ from the planned ones in alignment, overlap and settings."""
         planned, result = self._program.call, self._program.result
         self._check_matches(call)
         call = replace(call, c=call.c or planned.c, torch_rules=planned.torch_rules)
@@ -68,7 +84,7 @@ class Plan:
         program = compile_call(call)
         if program.result.dtype != result.dtype:
             raise TypeError(
-                f"This alpha or beta makes the result {program.result.dtype}, not the planned {result.dtype}."
+                f"This alpha, beta or scale makes the result {program.result.dtype}, not the planned {result.dtype}."
             )
         needs_no_more = call.out_overlaps <= planned.out_overlaps and call.workspace_limit == planned.workspace_limit
         if program.workspace_size > self.workspace_size and needs_no_more:
@@ -83,10 +99,14 @@ class Plan:
             raise ValueError(f"The plan is for {planned.device}, but the operands are on {call.device}.")
         for index, (given, expected) in enumerate(zip(call.operands, planned.operands, strict=True)):
             _require_same(f"operand {index}", given.spec, expected.spec)
-        if call.c and planned.c:
-            _require_same("c", call.c.spec, planned.c.spec)
-        elif call.c:
-            raise ValueError("The plan was made without c.")
+        given_inputs, planned_inputs = call.epilogue_inputs, planned.epilogue_inputs
+        for name, given in given_inputs.items():
+            if name not in planned_inputs:
+                raise ValueError(f"The plan was made without {name} as an array.")
+            _require_same(name, given.spec, planned_inputs[name].spec)
+        for name, expected in planned_inputs.items():
+            if name not in given_inputs and name != "c":  # with a beta of 0, c may be left out
+                raise ValueError(f"The plan's {name} is {expected.spec}, but no array was given.")
         if call.out:
             result = self._program.result
             _require_same("out", call.out.spec, Spec(result.shape, result.dtype) if self._program.is_view else result)
@@ -114,6 +134,9 @@ def plan(
     accumulate: Any = None,
     conj_a: bool = False,
     conj_b: bool = False,
+    scale_a: Array | Spec | complex | None = None,
+    scale_b: Array | Spec | complex | None = None,
+    activation: Activation | None = None,
     config: Config | None = None,
     workspace: Any = None,
     stream: Any = None,
@@ -123,7 +146,8 @@ def plan(
     The types are `contract`'s if one of its own keywords is given, and otherwise `einsum`'s.
     """
     subscripts, operands = split_arguments(subscripts, operands)
-    needs_contract = conj_a or conj_b or any(x is not None for x in (c, alpha, beta, out_dtype, accumulate))
+    contracts_own = c, alpha, beta, out_dtype, accumulate, scale_a, scale_b, activation
+    needs_contract = conj_a or conj_b or any(x is not None for x in contracts_own)
     needs_einsum = len(operands) > 2 or dtype is not None or casting != "safe"
     is_steered = any(x is not None for x in (config, workspace, stream))
     function = "contract" if needs_contract or (is_steered and not needs_einsum) else "einsum"
@@ -141,16 +165,20 @@ def plan(
         conj_a,
         conj_b,
         config,
+        activation,
     )
     try:
         if needs_contract and needs_einsum:
             raise TypeError(
-                "c, alpha, beta, out_dtype, accumulate, conj_a and conj_b are contract's, "
-                "and do not go with einsum's dtype, casting, or more than two operands."
+                "c, alpha, beta, out_dtype, accumulate, conj_a, conj_b, scale_a, scale_b and activation "
+                "are contract's, and do not go with einsum's dtype, casting, or more than two operands."
             )
-        alpha, beta, scaling = read_scalars(1 if alpha is None else alpha, beta, c is not None)
+        alpha = 1 if alpha is None else alpha
+        number_a, scale_a = split_scale("scale_a", scale_a)
+        number_b, scale_b = split_scale("scale_b", scale_b)
+        _, beta, scaling = read_scalars(alpha, beta, c is not None, number_a, number_b)
         limit, buffer = split_workspace(workspace)
-        named = name_arrays(operands, c, out, buffer)
+        named = name_arrays(operands, (c, scale_a, scale_b, out, buffer))
         arrays = {name: x if isinstance(x, Spec) else library_of(x).adopt(x) for name, x in named.items()}
         call = describe_call(request, arrays, limit, scaling)
         if call.out and not any(isinstance(x, Spec) for x in arrays.values()):
@@ -161,4 +189,4 @@ def plan(
             check_buffer(call.buffer, program.workspace_size)
     except REPORTED as error:
         raise request.explain(error, operands).with_traceback(error.__traceback__) from None
-    return Plan(program, alpha, None if c is None else beta, workspace, stream)
+    return Plan(program, _Defaults(alpha, None if c is None else beta, number_a, number_b, workspace, stream))

@@ -69,13 +69,17 @@ def _group(name: str, modes: Modes) -> str:
 
 def _types(problem: Problem) -> str:
     parts = [
-        f"{role.upper()} {element.dtype}{' conjugated' * element.conjugate}"
+        f"{role.upper() if len(role) == 1 else role} {element.dtype}{' conjugated' * element.conjugate}"
         for role in ROLES
         if (element := problem.element(role))
     ]
+    if problem.tf32:
+        parts.append("TF32 allowed")
     parts.append(f"summed in {problem.accumulator}")
     if problem.scalar != problem.accumulator:
         parts.append(f"scaled in {problem.scalar}")
+    if problem.activation:
+        parts.append(f"then {problem.activation}")
     return " | ".join(parts)
 
 

@@ -2,17 +2,19 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from ..config import Config
 from ..errors import CudaError
+from ..problem import Activation
 from .notation import Subscripts, from_sublists
 
 ORDERS = (None, "C", "F", "A", "K")
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 PRECISIONS = (None, "highest", "high", "medium")
+ACTIVATIONS = (None, *get_args(Activation))
 REPORTED = (np.exceptions.AxisError, ValueError, TypeError, MemoryError, CudaError)
 _SHAPES_SHOWN = 12
 _SUBSCRIPTS_SHOWN = 200
@@ -34,12 +36,14 @@ class Request(NamedTuple):
     conj_a: Any = False
     conj_b: Any = False
     config: Any = None
+    activation: Any = None
 
     def checked(self) -> "Request":
         order = self.order.upper() if isinstance(self.order, str) else self.order
         _require_one_of("order", order, ORDERS)
         _require_one_of("casting", self.casting, CASTINGS)
         _require_one_of("precision", self.precision, PRECISIONS)
+        _require_one_of("activation", self.activation, ACTIVATIONS)
         _require_one_of("conj_a", self.conj_a, (False, True))
         _require_one_of("conj_b", self.conj_b, (False, True))
         if self.config is not None and not isinstance(self.config, Config):

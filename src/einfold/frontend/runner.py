@@ -7,9 +7,11 @@ from typing import NamedTuple, Self
 
 from ..arrays import Array, Library, Spec
 from ..dtypes import DType, uint8
+from ..problem import EPILOGUE_INPUTS
 from .call import Call
 from .compiler import check_buffer
 from .engines import Launcher, load_on
+from .lowering import could_use_tf32
 from .overlap import Aliasing
 from .program import Launch, Program
 from .scalars import Number, as_type
@@ -21,7 +23,7 @@ class _Loaded(NamedTuple):
     """A launch with its kernels loaded, and with all that does not change from call to call worked out."""
 
     launcher: Launcher
-    slots: tuple[int, int, int, int]
+    slots: tuple[int, ...]
     scratch_offset: int | None
     alpha: Number
     beta: Number
@@ -49,6 +51,13 @@ class Runner:
             check_buffer(call.buffer, program.workspace_size)
         self._aliasing = Aliasing(call) if call.out or call.buffer else None
         self._operand_count = len(call.operands)
+        positions = {role: index for index, role in enumerate(call.epilogue_inputs, self._operand_count)}
+        self._epilogue_positions = [positions.get(role, 0) for role in EPILOGUE_INPUTS]  # in `arrays`; 0 if absent
+        self._follows_tf32_setting = (
+            call.request.precision is None
+            and call.device != "cpu"
+            and any(could_use_tf32(launch.step.problem) for launch in program.launches)
+        )
         self._new_result = library.allocator(program.result)
         self._new_workspace = library.allocator(Spec(program.workspace_size, uint8, device=call.device))
         self._current_stream = library.stream_reader(call.device)
@@ -59,9 +68,15 @@ class Runner:
     def _through_temporary(self) -> "Runner":
         return Runner(replace(self._call, out_overlaps=True), self.library, self._compile)
 
+    @cached_property
+    def _at_other_precision(self) -> "Runner":
+        return Runner(replace(self._call, tf32=not self._call.tf32), self.library, self._compile)
+
     def __call__(self, arrays: tuple[Array, ...], addresses: list[int], alpha: Number, beta: Number) -> Array:
-        """`arrays` are the operands, then those of c, out and the workspace buffer that the call has."""
+        """`arrays` are the operands, then those of c, the scales, out and the workspace buffer that the call has."""
         call, program, library = self._call, self._program, self.library
+        if self._follows_tf32_setting and library.allows_tf32() != call.tf32:
+            return self._at_other_precision(arrays, addresses, alpha, beta)
         if self._aliasing:
             if call.buffer:
                 self._aliasing.check_buffer(addresses)
@@ -74,8 +89,10 @@ class Runner:
             result = library.restride(arrays[0], program.result)
         else:
             result = self._new_result()
-        count = self._operand_count
-        table = [0, library.address(result), addresses[count] if call.c else 0, *addresses[:count]]
+        table = [0, library.address(result)]
+        for position in self._epilogue_positions:
+            table.append(position and addresses[position])
+        table += addresses[: self._operand_count]
         base = 0
         if program.workspace_size:
             workspace = arrays[-1] if call.buffer else self._new_workspace()
@@ -83,11 +100,22 @@ class Runner:
             table += [base + offset for offset in program.offsets]
 
         stream = self._current_stream()
-        for launcher, (a, b, c, d), offset, step_alpha, step_beta, scaled_in in self._launches:
+        for launcher, (a, b, c, d, scale_a, scale_b), offset, step_alpha, step_beta, scaled_in in self._launches:
             if scaled_in:
                 step_alpha, step_beta = as_type(step_alpha * alpha, scaled_in), as_type(step_beta * beta, scaled_in)
             scratch = 0 if offset is None else base + offset
-            launcher(table[a], table[b], table[c], table[d], scratch, step_alpha, step_beta, stream)
+            launcher(
+                table[a],
+                table[b],
+                table[c],
+                table[d],
+                scratch,
+                step_alpha,
+                step_beta,
+                stream,
+                table[scale_a],
+                table[scale_b],
+            )
 
         if call.out:
             library.mark_written(result)

@@ -1,24 +1,40 @@
-"""Alpha and beta. Their values are run-time parameters; only the type that each needs is planned for."""
+"""Alpha, beta and scales that are numbers. Their values are run-time parameters; only their types are planned for."""
 
 import numbers
 from typing import Any
 
 import numpy as np
 
+from ..arrays import Array
 from ..dtypes import DType, bool_, complex64, float32, int32, int64
 
 Number = int | float | complex
 # The names of the types that alpha and beta need. None stands for an alpha of 1 and a beta of 0.
 Scaling = tuple[str | None, str | None]
 UNSCALED: Scaling = (None, None)
+_NUMBERS = (float, int, np.generic, numbers.Number)
 
 
-def read_scalars(alpha: Any, beta: Any, has_c: bool) -> tuple[Number, Number, Scaling]:
+def split_scale(name: str, scale: Any) -> tuple[Number | None, Array]:
+    """A scale as a number and an array, of which one at most is not None."""
+    return (_python_number(name, scale), None) if isinstance(scale, _NUMBERS) else (None, scale)
+
+
+def read_scalars(alpha: Any, beta: Any, has_c: bool, *scales: Number | None) -> tuple[Number, Number, Scaling]:
+    """Alpha, with the scales that are numbers folded in, and beta."""
     alpha, alpha_type = _read("alpha", alpha)
+    has_float_scale = False
+    for scale in scales:
+        if scale is not None:
+            alpha, alpha_type = _read("alpha times the scales", alpha * scale)
+            has_float_scale |= not isinstance(scale, int)
     beta, beta_type = _read("beta", int(has_c) if beta is None else beta)
     if beta and not has_c:
         raise ValueError(f"beta is {beta}, but there is no c.")
-    return alpha, beta, (None if alpha == 1 else alpha_type.name, beta_type.name if beta else None)
+    alpha_needs = None if alpha == 1 else alpha_type.name
+    if has_float_scale and alpha_type != complex64:
+        alpha_needs = float32.name  # a quantised product keeps its type when its scale happens to be 1.0
+    return alpha, beta, (alpha_needs, beta_type.name if beta else None)
 
 
 def as_type(value: Any, dtype: DType) -> Number:

@@ -96,9 +96,9 @@ def _contract_types(call: Call) -> Types:
     request = call.request
     operands = [operand.spec.dtype for operand in call.operands]
     common = promote(operands, call.torch_rules)
-    if all(dtype.kind in ("int", "uint") and dtype.size == 1 for dtype in operands):
-        common = int32
     accumulator = accumulator_for(common)
+    if all(dtype.kind in ("int", "uint") and dtype.size == 1 for dtype in operands):
+        common, accumulator = float32 if any(map(_is_inexact, _factors(call))) else int32, int32
     if request.accumulate is not None:
         accumulator = _chosen_accumulator(dtype_of(request.accumulate), operands)
 
@@ -108,21 +108,40 @@ def _contract_types(call: Call) -> Types:
             raise TypeError(f"out_dtype is {dtype_of(request.out_dtype)}, but out is {result}.")
     elif request.out_dtype is not None:
         result = dtype_of(request.out_dtype)
-    elif all(map(_is_fp8, operands)):
-        raise TypeError(f"Operands of {operands[0]} need out_dtype or out.")
+    elif (floats := list(filter(_is_inexact, operands))) and all(map(_is_fp8, floats)):
+        raise TypeError(
+            f"Operands of {_names(operands)} need out_dtype or out, such as bfloat16, float16 or float32: "
+            "an 8-bit result would lose most of the sum."
+        )
     else:
         result = _scaled_type(promote([common, call.c.spec.dtype], call.torch_rules) if call.c else common, call)
 
     if _scalar_type(common, result, call).kind == "complex" and result.kind != "complex":
         raise TypeError(f"The result is complex, and {result} would drop its imaginary part.")
-    return Types(accumulator, accumulator, _scalar_type(accumulator, result, call), result, result)
+    types = Types(accumulator, accumulator, _scalar_type(accumulator, result, call), result, result)
+    if request.activation:
+        _check_activation(request.activation, types)
+    return types
+
+
+def _check_activation(activation: str, types: Types) -> None:
+    if types.scalar.kind == "complex":
+        raise TypeError(
+            f"{activation} takes bool, integer and real floating-point values, but these are {types.scalar}."
+        )
+    if types.accumulator in (int64, uint64) and not _is_inexact(types.result):
+        raise TypeError(
+            f"{activation} is evaluated in float64, which would round a sum in {types.accumulator} on its way to "
+            f"{types.result}. It takes a floating-point result, or a sum of at most 32 bits."
+        )
 
 
 def _chosen_accumulator(accumulator: DType, operands: Collection[DType]) -> DType:
     supported = [wide for wide in ACCUMULATORS if all(_can_sum(wide, dtype) for dtype in operands)]
     if accumulator not in supported:
-        names = " and ".join(dict.fromkeys(map(str, operands)))
-        raise TypeError(f"accumulate={accumulator} cannot sum {names}. These can: {', '.join(map(str, supported))}.")
+        raise TypeError(
+            f"accumulate={accumulator} cannot sum {_names(operands)}. These can: {', '.join(map(str, supported))}."
+        )
     return accumulator
 
 
@@ -130,23 +149,33 @@ def _can_sum(accumulator: DType, dtype: DType) -> bool:
     return holds(accumulator, dtype) or (accumulator in (float32, complex64) and dtype in (int32, uint32))
 
 
+def _factors(call: Call) -> list[DType]:
+    """The types that alpha, beta, the scales and the activation bring to the sum."""
+    factors = [BY_NAME[name] for name in call.scaling if name] + [scale.spec.dtype for scale in call.scales]
+    return factors + [float32] * bool(call.request.activation)
+
+
 def _scaled_type(dtype: DType, call: Call) -> DType:
-    """Like Python numbers in NumPy, alpha and beta can raise the kind of a result, but not its width."""
-    for factor in (BY_NAME[name] for name in call.scaling if name):
+    """Like Python numbers in NumPy, the factors can raise the kind of a result, but not the width of a float."""
+    if not _is_inexact(dtype):
+        dtype = promote([dtype, *(scale.spec.dtype for scale in call.scales if not _is_inexact(scale.spec.dtype))])
+    for factor in _factors(call):
         if _is_inexact(factor) and _KINDS.index(factor.kind) > _KINDS.index(dtype.kind):
-            dtype = promote([dtype, factor], call.torch_rules)
+            dtype = promote([dtype, factor, float32], call.torch_rules)
         elif dtype == bool_ and factor != bool_:
             dtype = int64
     return dtype
 
 
 def _scalar_type(accumulator: DType, result: DType, call: Call) -> DType:
-    needs = [accumulator]
+    needs = [accumulator, *(scale.spec.dtype for scale in call.scales)]
     if call.c and call.scaling[1]:
         needs.append(call.c.spec.dtype)
-    factors = [BY_NAME[name] for name in call.scaling if name]
+    factors = _factors(call)
     needs += filter(_is_inexact, factors) if any(map(_is_inexact, needs)) else factors
-    scalar = promote(needs)
+    # Where the result is no more precise than float32, an integer that meets a float does not call for float64.
+    is_rounded = _is_inexact(result) and holds(complex64, result)
+    scalar = accumulator_for(promote(needs, torch_rules=is_rounded))
     if _is_inexact(scalar) and not any(map(_is_inexact, [*needs, result])):
         return uint64  # it meets a signed type, and only wrapping keeps all the bits of an integer result
     return scalar
@@ -173,6 +202,10 @@ def _require_cast(what: str, source: DType, target: DType, casting: str) -> None
     }
     if not allowed.get(casting, source == target):
         raise TypeError(f"{what} cannot be cast from {source} to {target} under the rule {casting!r}.")
+
+
+def _names(dtypes: Iterable[DType]) -> str:
+    return " and ".join(dict.fromkeys(map(str, dtypes)))
 
 
 def _is_inexact(dtype: DType) -> bool:
