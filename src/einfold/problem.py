@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, Self
 
@@ -111,10 +112,14 @@ class Problem:
         per_term = complex_ if self.accumulator.kind == "complex" else real
         return per_term * size(self.kept + self.k)
 
+    @cached_property
+    def sizes(self) -> Mapping[Role, int]:
+        return {role: self.bytes_of(role) for role in ROLES}
+
     @property
     def bytes(self) -> int:
         """The least traffic: each operand and the result once."""
-        return sum(self.bytes_of(role) for role in ROLES)
+        return sum(self.sizes.values())
 
     def element(self, role: Role) -> Element | None:
         element: Element | None = getattr(self, role)

@@ -10,47 +10,44 @@ template <class Factor> struct Mma {
   template <class ElementA, class ElementB>
   using Sum = Either<is_complex<ElementA> || is_complex<ElementB>, Complex<Real>, Real>;
 
-  template <int N> struct Fragment {
-    Factor re[N], im[N], minus_im[N];  // the compiler drops those that go unused
-
-    template <class Element> DEVICE void set(int v, Element x) {
-      auto wide = convert<Complex<Real>>(x);
-      re[v] = convert<Factor>(wide.re), im[v] = convert<Factor>(wide.im), minus_im[v] = convert<Factor>(-wide.im);
-    }
-  };
-
   template <class Tile> DEVICE static u32 start_in_a(u32 lane) { return Tile::of(lane / 4, lane % 4); }
   template <class Tile> DEVICE static u32 start_in_b(u32 lane) { return start_in_a<Tile>(lane); }
-
-  template <bool COMPLEX_A, bool COMPLEX_B, class Sum>
-  DEVICE static void multiply(Sum (&d)[4], const Fragment<4>& a, const Fragment<2>& b) {
-    if constexpr (is_complex<Sum>) {
-      ptx::mma(d[0].re, d[1].re, d[2].re, d[3].re, a.re, b.re);
-      if (COMPLEX_B) ptx::mma(d[0].im, d[1].im, d[2].im, d[3].im, a.re, b.im);
-      if (COMPLEX_A && COMPLEX_B) ptx::mma(d[0].re, d[1].re, d[2].re, d[3].re, a.im, b.minus_im);
-      if (COMPLEX_A) ptx::mma(d[0].im, d[1].im, d[2].im, d[3].im, a.im, b.re);
-    } else {
-      ptx::mma(d[0], d[1], d[2], d[3], a.re, b.re);
-    }
-  }
 
   template <class TileA, class TileB, int COLUMN_STEP, class Sum, int ROW_BLOCKS, int COLUMN_BLOCKS>
   DEVICE static void add(Sum (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b,
                          const Operands& operands) {
-#pragma unroll(same<Sum, Complex<double>> ? 1 : 4)  // unrolled, so many complex fragments are loaded early that they spill
-    for (int k = 0; k < TileA::DEPTH; k += 8) {
-      Fragment<4> a[ROW_BLOCKS];
+    constexpr bool COMPLEX_A = is_complex<typename TileA::Element>, COMPLEX_B = is_complex<typename TileB::Element>;
+    // Between two complex operands, an instruction's eight k are the real and the imaginary parts of four.
+    constexpr bool INTERLEAVED = COMPLEX_A && COMPLEX_B;
+    bool conjugate_a = operands.is_conjugated(A), conjugate_b = operands.is_conjugated(B);
+#pragma unroll
+    for (int k = 0; k < TileA::DEPTH; k += INTERLEAVED ? 4 : 8) {
+      Factor a_for_re[ROW_BLOCKS][4], a_for_im[ROW_BLOCKS][4];
       for_each_sum<ROW_BLOCKS>([&](int i, int v) {
-        a[i].set(v, TileA::read(in_a, 16 * i + v % 2 * 8, k + v / 2 * 4, operands.is_conjugated(A)));
+        bool second = v / 2;
+        auto a = convert<Complex<Real>>(TileA::read(in_a, 16 * i + v % 2 * 8, k + !INTERLEAVED * second * 4, conjugate_a));
+        if (INTERLEAVED && second) a = {negate_if(!conjugate_b, a.im), negate_if(conjugate_b, a.re)};  // times i or -i
+        a_for_re[i][v] = convert<Factor>(a.re), a_for_im[i][v] = convert<Factor>(COMPLEX_A ? a.im : a.re);
       });
 #pragma unroll
       for (int j = 0; j < COLUMN_BLOCKS; ++j) {
-        Fragment<2> b;
+        Factor b_for_re[2], b_for_im[2];
 #pragma unroll
-        for (int v = 0; v < 2; ++v) b.set(v, TileB::read(in_b, j * COLUMN_STEP, k + v * 4, operands.is_conjugated(B)));
+        for (int v = 0; v < 2; ++v) {
+          auto b = convert<Complex<Real>>(TileB::read(in_b, j * COLUMN_STEP, k + !INTERLEAVED * v * 4, !INTERLEAVED && conjugate_b));
+          b_for_re[v] = convert<Factor>(INTERLEAVED && v ? b.im : b.re);
+          b_for_im[v] = COMPLEX_A ? b_for_re[v] : convert<Factor>(b.im);
+        }
 #pragma unroll
-        for (int i = 0; i < ROW_BLOCKS; ++i)
-          multiply<is_complex<typename TileA::Element>, is_complex<typename TileB::Element>>(sums[i][j], a[i], b);
+        for (int i = 0; i < ROW_BLOCKS; ++i) {
+          auto& d = sums[i][j];
+          if constexpr (is_complex<Sum>) {
+            ptx::mma(d[0].re, d[1].re, d[2].re, d[3].re, a_for_re[i], b_for_re);
+            ptx::mma(d[0].im, d[1].im, d[2].im, d[3].im, a_for_im[i], b_for_im);
+          } else {
+            ptx::mma(d[0], d[1], d[2], d[3], a_for_re[i], b_for_re);
+          }
+        }
       }
     }
   }

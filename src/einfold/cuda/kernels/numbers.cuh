@@ -83,13 +83,22 @@ template <class T> DEVICE T times(T a, T b) {
 
 // A real factor scales each part alone, so that alpha = 1 leaves an infinite part from spoiling the other.
 template <class T> DEVICE T scale(T factor, T x) {
-  if constexpr (is_complex<T>)
-    if (factor.im == 0) return {factor.re * x.re, factor.re * x.im};
-  return times(factor, x);
+  if constexpr (is_complex<T>) {
+    T other = factor.im == 0 ? T{} : x;
+    return {factor.re * x.re - factor.im * other.im, factor.re * x.im + factor.im * other.re};
+  } else {
+    return times(factor, x);
+  }
+}
+
+// By the sign bit: f64 arithmetic would compete with the tensor cores.
+template <class Real> DEVICE Real negate_if(bool negate, Real x) {
+  using Bits = Either<sizeof(Real) == 8, u64, u32>;
+  return bit_cast<Real>(bit_cast<Bits>(x) ^ Bits(negate) << (8 * sizeof(Real) - 1));
 }
 
 template <class T> DEVICE T conjugate_if(bool conjugate, T x) {
-  if constexpr (is_complex<T>) return {x.re, conjugate ? -x.im : x.im};
+  if constexpr (is_complex<T>) return {x.re, negate_if(conjugate, x.im)};
   else return x;
 }
 

@@ -6,7 +6,7 @@ from ...config import Config
 from ...problem import Problem, size
 from ..gpu import Gpu
 from ..launch import Schedule
-from . import cost, general, routes
+from . import general, rates, routes, streaming
 
 _MOST_TERMS = 2**62
 _GENERAL_HANDICAP = 3  # its estimate is rough, so it has to win by a wide margin
@@ -27,7 +27,10 @@ def plan_problem(
     seconds, best = inf, None
     is_general_allowed = not config.shapes_tiles and config.family in (None, "general")
     if is_general_allowed:
-        seconds = _GENERAL_HANDICAP * (cost.LAUNCH_SECONDS + general.seconds(problem, gpu))
+        seconds = _GENERAL_HANDICAP * (rates.LAUNCH_SECONDS + general.seconds(problem, gpu))
+    may_stream = not config.shapes_tiles and config.family in (None, "streaming")
+    if may_stream and (streamed := streaming.plan(problem, gpu, config, limit)) and streamed[0] < seconds:
+        seconds, best = streamed
     if tiled := routes.best_tiled(problem, gpu, config, limit, seconds):
         seconds, best = tiled
     if best:
@@ -39,6 +42,8 @@ def plan_problem(
 
 def _why_impossible(problem: Problem, gpu: Gpu, config: Config, workspace_limit: int | None) -> str:
     names = [family.name for family in routes.families(problem, gpu)]
+    if config.family == "streaming" and not config.shapes_tiles:
+        return f"{config} cannot be followed: no streaming kernel suits these extents and strides."
     if names and config.family in (None, *names):
         workspace = "" if workspace_limit is None else f" and {workspace_limit:,} bytes of workspace"
         return f"{config} does not fit in {gpu.shared_memory:,} bytes of shared memory{workspace}."

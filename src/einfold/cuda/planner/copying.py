@@ -4,7 +4,7 @@ from ... import dtypes
 from ...problem import Element, Modes, Problem, size
 from ..gpu import BANDWIDTH
 from ..launch import Kernel, Launch, Places
-from . import params
+from . import params, rates
 from .family import TF32, Form
 from .params import template
 from .tiling import WORD_BYTES, Tiling, by_stride, contiguous_prefix, without
@@ -16,7 +16,7 @@ MOST_ELEMENTS = params.MAX_INDEX - 128
 
 
 def seconds(bytes_moved: float) -> float:
-    return 2e-6 + bytes_moved / (0.85 * BANDWIDTH)
+    return rates.EXTRA_LAUNCH_SECONDS + bytes_moved / (rates.COPY_SHARE * BANDWIDTH)
 
 
 def launch(

@@ -2,87 +2,80 @@
 
 from ...problem import Problem, Role, size
 from ..gpu import BANDWIDTH, Gpu
-from . import copying
+from . import copying, rates
 from .design import Design
 from .family import Family
-from .feeds import Feed
 from .tiling import ceil_div
-from .traffic import LOAD_PER_BYTE
-
-CLOCK = 1.7e9
-LAUNCH_SECONDS, EXTRA_LAUNCH_SECONDS = 2.5e-6, 2e-6
-
-# Cycles, fitted to timings on an H100.
-PER_STAGE, LEAST_PER_STAGE, LOAD_LATENCY = 20, 250, 1500
-PER_TILE, LEAST_PER_TILE = 300, 1200
-
-# A run this much shorter than it is would reach DRAM's full rate.
-LOAD_RUN_OVERHEAD, STORE_RUN_OVERHEAD = 8, 12
 
 
 def overlapped(*times: float) -> float:
     """Things that go on at once take as long as the longest, and a little more when another comes close."""
-    total: float = sum(time**4 for time in times) ** 0.25
+    total: float = sum([time**rates.OVERLAP for time in times]) ** (1 / rates.OVERLAP)
     return total
 
 
 def seconds(design: Design, gpu: Gpu) -> float:
-    problem, a, b = design.problem, design.a.load, design.b.load
-    rows, columns, slices = design.m.size, design.n.size, design.slices
-    staged_size = design.epilogue.staged_size
-
-    if design.b_stays:
-        b = b._replace(fabric_cycles=0, issue_cycles=0)
-    fabric = a.fabric_cycles / design.cluster[1] + b.fabric_cycles / design.cluster[0]
-    issue = max(a.issue_cycles, b.issue_cycles) if a.boxes and b.boxes else a.issue_cycles + b.issue_cycles
-    products = design.family.cycles(rows, columns, design.k.size) + PER_STAGE
-    round_trip = (LOAD_LATENCY + fabric + products * (1.3 if design.family.has_tma else 1)) / design.shared.stages
-    stage = max(overlapped(products, fabric, issue, LEAST_PER_STAGE), round_trip)
-
-    store = design.store.cycles * staged_size / problem.d.dtype.size * (128 / design.storer_threads) ** 0.5
-    staging = rows * columns * max(staged_size, 2 if design.store.lines_are_rows else 4) / 100
-    held = min(1, design.shared.chunks * design.shared.chunk_columns / columns)
-    mainloop = ceil_div(design.k.tiles, slices) * stage + PER_TILE + max(staging, (1 - held) * store)
-    tile = overlapped(mainloop, store, LEAST_PER_TILE)
-    waves = ceil_div(design.units, max(gpu.multiprocessors // design.cluster_size, 1))
-    on_chip = ((waves - 1) * tile + mainloop + store + LOAD_LATENCY) / CLOCK
-
-    result_bytes = size(problem.kept) * staged_size * slices if slices > 1 else problem.bytes_of("d")
-    memory = problem.bytes_of("c") + result_bytes * (1 + STORE_RUN_OVERHEAD / design.store.run_bytes)
-    memory += (design.a.packed_bytes or problem.bytes_of("a")) * (1 + LOAD_RUN_OVERHEAD / a.run_bytes)
-    memory += (design.b.packed_bytes or problem.bytes_of("b")) * (1 + LOAD_RUN_OVERHEAD / b.run_bytes)
-
-    total = (
-        LAUNCH_SECONDS
-        + overlapped(on_chip, memory / BANDWIDTH)
-        + _packing(problem, design.a)
-        + _packing(problem, design.b)
+    problem, sizes = design.problem, design.problem.sizes
+    result_bytes = sizes["d"] * (
+        1 if design.slices == 1 else design.slices * design.family.sum.size / problem.d.dtype.size
     )
-    if slices > 1:
-        total += EXTRA_LAUNCH_SECONDS + (result_bytes + problem.bytes_of("d")) / (0.6 * BANDWIDTH)
-    return total * (1.005 if design.cluster_size > 1 else 1)
+    dram_bytes = sizes["c"] + result_bytes * design.store.dram_factor
+    total = rates.LAUNCH_SECONDS
+    for operand_bytes, feed in (sizes["a"], design.a), (sizes["b"], design.b):
+        dram_bytes += (feed.packed_bytes or operand_bytes) * feed.load.dram_factor
+        if feed.packing:
+            total += copying.seconds(operand_bytes + feed.packed_bytes)
+    if design.slices > 1:
+        total += rates.EXTRA_LAUNCH_SECONDS + (result_bytes + sizes["d"]) / (rates.REDUCTION_SHARE * BANDWIDTH)
+    total += overlapped(_cycles_on_chip(design, gpu) / rates.CLOCK, dram_bytes / BANDWIDTH)
+    return total * (1.005 if design.cluster_size > 1 else 1)  # a tie goes to the simpler launch
 
 
-def _packing(problem: Problem, feed: Feed) -> float:
-    return copying.seconds(problem.bytes_of(feed.packing.role) + feed.packed_bytes) if feed.packing else 0
+def _stage_cycles(design: Design) -> float:
+    fabric = boxes = copies = 0.0
+    loads = [(design.a.load, design.cluster[1])] + ([] if design.b_stays else [(design.b.load, design.cluster[0])])
+    for load, sharers in loads:
+        if load.boxes:
+            fabric, boxes = fabric + load.fabric_cycles / sharers, boxes + load.issue_cycles / sharers
+        else:
+            fabric, copies = fabric + load.fabric_cycles, copies + load.issue_cycles
+    products = design.family.cycles(design.m.size, design.n.size, design.k.size) + rates.PER_STAGE
+    products += rates.FABRIC_DRAG * fabric + rates.GATHER_DRAG * copies
+    # A stage is filled, waits, is used, and with wgmma is held until the next is under way.
+    round_trip = rates.LOAD_LATENCY + fabric + products * (1.5 if design.family.has_tma else 1)
+    return max(overlapped(products, fabric, boxes + copies, rates.LEAST_PER_STAGE), round_trip / design.shared.stages)
+
+
+def _cycles_on_chip(design: Design, gpu: Gpu) -> float:
+    rows, columns, staged_size, shared = design.m.size, design.n.size, design.epilogue.staged_size, design.shared
+    store = (
+        design.store.cycles * staged_size / design.problem.d.dtype.size
+        + columns / shared.chunk_columns * rates.PER_CHUNK
+    )
+    store *= (128 / design.storer_threads) ** 0.5
+    staging = rows * columns * max(staged_size, 2 if design.store.lines_are_rows else 4) * rates.PER_STAGED_BYTE
+    waiting = store * max(0, 1 - shared.chunks * shared.chunk_columns / columns)
+    mainloop = ceil_div(design.k.tiles, design.slices) * _stage_cycles(design) + rates.PER_TILE + max(staging, waiting)
+    waves = design.units / max(gpu.multiprocessors // design.cluster_size, 1)
+    waves = max(waves + rates.IDLE_SHARE * (-waves % 1), 1)
+    return (waves - 1) * overlapped(mainloop, store, rates.LEAST_PER_TILE) + mainloop + store
 
 
 def pack_seconds(problem: Problem, role: Role, family: Family) -> float:
     form = family.form(role)
-    return copying.seconds(problem.bytes_of(role) * (1 + form.dtype.size * form.planes / problem.dtype(role).size))
+    return copying.seconds(problem.sizes[role] * (1 + form.dtype.size * form.planes / problem.dtype(role).size))
 
 
 def hope(problem: Problem, family: Family, rows: int, columns: int, gpu: Gpu) -> float:
     """About the time that tiles of this shape would take if the strides were ideal. It orders the search."""
     depth = family.depths[0]
-    fabric = (
-        (rows * family.a.dtype.size * family.a.planes + columns * family.b.dtype.size * family.b.planes)
-        * depth
-        * LOAD_PER_BYTE
-    )
-    stage = overlapped(family.cycles(rows, columns, depth) + PER_STAGE, fabric * 0.7, LEAST_PER_STAGE)
+    stage_bytes = (
+        rows * family.a.dtype.size * family.a.planes + columns * family.b.dtype.size * family.b.planes
+    ) * depth
+    products = family.cycles(rows, columns, depth) + rates.PER_STAGE
+    stage = overlapped(products, 0.7 * stage_bytes * rates.LOAD_PER_BYTE, rates.LEAST_PER_STAGE)
     tiles = ceil_div(size(problem.m), rows) * ceil_div(size(problem.n), columns) * size(problem.l)
     k_tiles = size(problem.k) / depth
-    tile = max(k_tiles * stage + PER_TILE, LEAST_PER_TILE)
+    tile = max(k_tiles * stage + rates.PER_TILE, rates.LEAST_PER_TILE)
     share = max(tiles / gpu.multiprocessors, min(1, 8 / k_tiles))
-    return LAUNCH_SECONDS + overlapped(share * tile / CLOCK, problem.bytes / BANDWIDTH)
+    return rates.LAUNCH_SECONDS + overlapped(share * tile / rates.CLOCK, problem.bytes / BANDWIDTH)

@@ -7,7 +7,7 @@ from ... import dtypes
 from ...dtypes import DType
 from ...problem import Problem
 from ..gpu import Gpu
-from . import params
+from . import params, rates
 from .family import Family, Form, SharedTile, common_half
 from .params import template
 from .tiling import WORD_BYTES, round_up
@@ -18,7 +18,7 @@ _SHAPES = (
     *((64, columns) for columns in (128, 96, 64, 32, 16)),
 )
 # Real multiply-adds in a cycle of an H100's multiprocessor.
-_F64_RATE, _TF32_RATE, _HALF_RATE, _FMA_RATE = 139, 600, 1300, 80
+_F64_RATE, _TF32_RATE, _HALF_RATE, _FMA_RATE = 139, 400, 900, 75
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,13 @@ class WarpFamily(Family):
         real_products = (2 if self.a.dtype.kind == "complex" else 1) * (2 if self.b.dtype.kind == "complex" else 1)
         read_a, read_b = rows * warp_columns, columns * 8 // warp_columns
         shared_reads = (read_a * self.a.dtype.size + read_b * self.b.dtype.size) / 128
-        cycles = max(rows * columns * real_products / self.rate + 0.09 * shared_reads, shared_reads)
+        cycles = max(
+            rows * columns * real_products / self.rate * rates.MMA_PACE + rates.MMA_READ_DRAG * shared_reads,
+            shared_reads,
+        )
         if self.rate == _F64_RATE:  # a multiprocessor widens 16 numbers to f64 in a cycle
             narrow_a, narrow_b = (_NARROW_PARTS.get(form.dtype, 1) for form in (self.a, self.b))
-            cycles += 0.25 * (read_a * narrow_a + read_b * narrow_b) / 16
+            cycles += rates.WIDENING_DRAG * (read_a * narrow_a + read_b * narrow_b) / 16
         return depth * cycles
 
     @staticmethod

@@ -10,7 +10,7 @@ from ...config import Config
 from ...problem import Element, Mode, Problem, size
 from ..gpu import Gpu
 from ..launch import Place, Schedule
-from . import copying, cost, general, mma, params, tiled, wgmma
+from . import copying, general, mma, params, rates, tiled, wgmma
 from .constraints import Constraints
 from .design import WORKSPACE_ALIGNMENT, Design
 from .family import Family
@@ -44,9 +44,11 @@ def best_tiled(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat
 def sides_by_family(problem: Problem, gpu: Gpu, config: Config, limit: float) -> list[tuple[Side, Side]]:
     """Raises ValueError if some family suits the types but none could follow the Config."""
     found, refusals, swapped = [], [], problem.swapped() if problem.b else problem
-    for family, mirror in zip(families(problem, gpu), families(swapped, gpu), strict=True):
-        if config.family not in (None, family.name):
-            continue
+    pairs = zip(families(problem, gpu), families(swapped, gpu), strict=True)
+    suitable = [(family, mirror) for family, mirror in pairs if config.family in (None, family.name)]
+    # The quickest come first, and the first that can take any strides leaves no use for the rest.
+    last = next((index for index, (family, _) in enumerate(suitable) if family.gathers), len(suitable))
+    for family, mirror in suitable[: last + 1]:
         room = limit - 2 * WORKSPACE_ALIGNMENT if family.splits_operands else limit  # for the gate
         try:
             constraints = Constraints.of(problem, family, config, max(room, 0))
@@ -59,17 +61,15 @@ def sides_by_family(problem: Problem, gpu: Gpu, config: Config, limit: float) ->
                 Side(swapped, True, mirror, gpu, constraints.on_side(True)),
             )
         )
-        if config.shapes_tiles and not family.splits_operands and family.gathers:
-            break  # a slower family must not stand in for the one that the caller has in mind
     if refusals and not found:
-        raise refusals[0]
+        raise refusals[-1]
     return found
 
 
 def _direct(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: float) -> Route | None:
     best = None
     for sides in sides_by_family(problem, gpu, config, limit):
-        extra = 2 * cost.EXTRA_LAUNCH_SECONDS * sides[0].family.splits_operands
+        extra = 2 * rates.EXTRA_LAUNCH_SECONDS * sides[0].family.splits_operands
         seconds, design = best_design(sides, to_beat - extra)
         if design:
             best, to_beat = design, seconds + extra

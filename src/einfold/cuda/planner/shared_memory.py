@@ -9,7 +9,7 @@ MAX_STAGES, MAX_CHUNKS, FEWEST_STAGES, ENOUGH_STAGES = 16, 8, 2, 3
 BARRIER_PAIR_BYTES, OFFSET_BYTES, K_TABLE_ENTRIES = 16, 8, 128
 # Words under 16 bytes pass through L1, which shares its memory with us and limits the bytes in flight.
 LEAVING_L1 = 163 * 1024
-_CHUNK_BYTES, _WHOLE_TILE_BYTES = 32 * 1024, 48 * 1024
+_CHUNK_BYTES, _WHOLE_TILE_BYTES, _SHORTEST_LINE_BYTES = 32 * 1024, 48 * 1024, 32
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ def divide(
         width
         for width in range(columns, 0, -column_step)
         if columns % width == 0
+        and (width == columns or not lines_are_rows or width * staged_size >= _SHORTEST_LINE_BYTES)
         and (width == column_step or width * column_bytes <= (_WHOLE_TILE_BYTES if width == columns else _CHUNK_BYTES))
     ]
     for least_stages in (stages,) if stages else (ENOUGH_STAGES, FEWEST_STAGES):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from ...problem import Mode, Modes, Problem, Role, size
@@ -32,6 +32,11 @@ class Axis(NamedTuple):
     @property
     def tiles(self) -> int:
         return ceil_div(self.extent, self.tile)
+
+
+class Run(NamedTuple):
+    length: float
+    lag: int  # how many tiles later the run is carried on
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,23 +69,24 @@ class Tiling:
     def with_modes(self, replacements: Mapping[Mode, Mode]) -> "Tiling":
         return Tiling.of(self.size, *((map(replacements.__getitem__, modes), tile) for modes, tile in self.axes))
 
-    def run(self, role: Role, window: int, stride: int = 1) -> float:
-        """How many of `window` neighbouring positions lie evenly `stride` apart in the tensor."""
-        covered: dict[int, tuple[float, int]] = {}
+    def run(self, role: Role, window: int, stride: int = 1) -> Run:
+        """The run, of elements `stride` apart in the tensor, among `window` neighbouring positions."""
+        covered: dict[int, tuple[float, int, int]] = {}
+        lag = 1
         for axis in self.axes:
             left: float = min(axis.tile, window)
             window = max(window // axis.tile, 1)
             for mode in axis.modes:
-                if left <= 1:
-                    break
-                covered[abs(mode.stride(role))] = min(left, mode.extent), mode.extent
+                covered[abs(mode.stride(role))] = max(min(left, mode.extent), 1), mode.extent, lag
+                lag *= ceil(mode.extent / max(left, 1))
                 left /= mode.extent
-        run = 1.0
+        length, lag = 1.0, 1
         while step := covered.pop(stride, None):
-            run, stride = run * step[0], stride * step[1]
-            if step[0] < step[1]:
+            count, extent, lag = step
+            length, stride = length * count, stride * extent
+            if count < extent:
                 break
-        return run
+        return Run(length, lag)
 
     def word(self, role: Role, problem: Problem) -> int:
         """The most neighbouring positions that are always one aligned word of the tensor."""

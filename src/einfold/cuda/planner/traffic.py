@@ -1,21 +1,17 @@
 """How one tile is loaded or stored, and what that costs a multiprocessor."""
 
-from math import gcd, prod
+from math import gcd, log2
 from typing import NamedTuple
 
 from ...dtypes import DType
-from ...problem import Problem, Role
+from ...problem import Problem, Role, size
+from . import rates
 from .family import Family, Form, SharedTile
 from .params import MAX_ROW_DIGITS
-from .tiling import WORD_BYTES, Tiling, contiguous_prefix
+from .tiling import WORD_BYTES, Run, Tiling, contiguous_prefix
 from .tma import WIDEST_SWIZZLE, Boxes
 
 WARP, SECTOR_BYTES = 32, 32
-
-# Cycles, fitted to timings on an H100.
-LOAD_PER_BYTE, LOAD_PER_RUN = 1 / 45, 1.5
-STORE_PER_BYTE, STORE_PER_RUN, PER_PART_SECTOR = 1 / 24, 3.0, 6.0
-PER_BOX, PER_ASYNC_COPY, PER_REGISTER_COPY, PER_CONVERSION, PER_STORE = 40, 10, 40, 6, 16
 
 
 class Load(NamedTuple):
@@ -23,7 +19,7 @@ class Load(NamedTuple):
     boxes: Boxes | None  # None for a gather
     source: DType  # in global memory
     word_bytes: int
-    run_bytes: float
+    dram_factor: float
     fabric_cycles: float  # between L2 and the multiprocessor
     issue_cycles: float
 
@@ -33,7 +29,7 @@ class Store(NamedTuple):
     staged_rows: Tiling
     word: int
     run_positions: int | None  # where a line's short run carries on in the next line
-    run_bytes: float
+    dram_factor: float
     cycles: float
 
 
@@ -43,11 +39,25 @@ def _fabric_cycles(total_bytes: float, run_bytes: float, word_bytes: int, per_by
     return total_bytes / run_bytes * max(touched * per_byte, per_run)
 
 
+def _dram_factor(run: Run, element_size: int, overhead: float, late_overhead: float) -> float:
+    lateness = min(log2(run.lag) / 5, 1) ** 2
+    return 1 + (overhead + lateness * late_overhead) / (run.length * element_size)
+
+
+def _load_factor(run: Run, element_size: int) -> float:
+    return _dram_factor(run, element_size, rates.LOAD_RUN_BYTES, rates.LATE_LOAD_RUN_BYTES)
+
+
 def tma_load(form: Form, rows: Tiling, k: Tiling, boxes: Boxes) -> Load:
-    run_bytes, total_bytes = boxes.run_elements * form.dtype.size, rows.used * k.used * form.dtype.size * form.planes
-    fabric = _fabric_cycles(total_bytes, min(run_bytes, boxes.width), WORD_BYTES, LOAD_PER_BYTE, LOAD_PER_RUN)
+    run, each = boxes.run_elements, form.dtype.size * form.planes
+    request_bytes = min(run * form.dtype.size, boxes.width)
+    # A line that is partly past the edge takes as long as a whole one.
+    along, across = (k, rows) if boxes.k_major else (rows, k)
+    lines = along.filled * across.used * each / boxes.width
+    fabric = _fabric_cycles(lines * request_bytes, request_bytes, WORD_BYTES, rates.LOAD_PER_BYTE, rates.PER_TMA_RUN)
+    issue = boxes.count * rates.PER_BOX + rows.filled * k.filled * each / boxes.width * rates.PER_BOX_LINE
     tile = SharedTile(form, rows.size, k.size, boxes.k_major, boxes.width)
-    return Load(tile, boxes, form.dtype, WORD_BYTES, run_bytes, fabric, boxes.count * PER_BOX)
+    return Load(tile, boxes, form.dtype, WORD_BYTES, _load_factor(Run(run, 1), form.dtype.size), fabric, issue)
 
 
 def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: Family) -> Load:
@@ -55,8 +65,9 @@ def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: F
 
     def along(line: Tiling, k_major: bool) -> Load:
         word = gcd(line.word(role, problem), line.size, WORD_BYTES // form.dtype.size)
-        runs = line.run(role, WARP * word), line.run(role, line.size)
-        return _gather(form, source, rows, k, k_major, word, *runs)
+        return _gather(
+            form, source, rows, k, k_major, word, line.run(role, WARP * word).length, line.run(role, line.size)
+        )
 
     ways = [along(k, True)] if family.k_major_only else [along(k, True), along(rows, False)]
     return min(ways, key=lambda load: load.fabric_cycles + load.issue_cycles)
@@ -65,41 +76,44 @@ def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: F
 def packed_gather_load(form: Form, rows: Tiling, k: Tiling) -> Load:
     """From a copy that is contiguous along the rows, in whole words."""
     run = min(rows.axes[0].tile, rows.axes[0].extent)
-    return _gather(form, form.dtype, rows, k, False, WORD_BYTES // form.dtype.size, run, run)
+    return _gather(form, form.dtype, rows, k, False, WORD_BYTES // form.dtype.size, run, Run(run, 1))
 
 
 def _gather(
-    form: Form, source: DType, rows: Tiling, k: Tiling, k_major: bool, word: int, run_in_warp: float, run: float
+    form: Form, source: DType, rows: Tiling, k: Tiling, k_major: bool, word: int, run_in_warp: float, run: Run
 ) -> Load:
-    size = source.size
-    tile = SharedTile(
-        form, rows.size, k.size, k_major, gcd((k if k_major else rows).size * form.dtype.size, WIDEST_SWIZZLE)
+    word_bytes, total_bytes = word * source.size, rows.used * k.used * source.size
+    width = gcd((k if k_major else rows).size * form.dtype.size, WIDEST_SWIZZLE)
+    fabric = _fabric_cycles(
+        total_bytes, run_in_warp * source.size, word_bytes, rates.LOAD_PER_BYTE, rates.PER_GATHERED_RUN
     )
-    fabric = _fabric_cycles(rows.used * k.used * size, run_in_warp * size, word * size, LOAD_PER_BYTE, LOAD_PER_RUN)
-    if source != form.dtype:
-        per_copy = PER_REGISTER_COPY + word * PER_CONVERSION
+    if source != form.dtype or word_bytes < 4:
+        per_copy = rates.PER_REGISTER_COPY + (source != form.dtype) * word * rates.PER_CONVERSION
     else:
-        per_copy = PER_ASYNC_COPY if word * size >= 4 else PER_REGISTER_COPY
-    return Load(tile, None, source, word * size, run * size, fabric, rows.size * k.size / word / WARP * per_copy)
+        per_copy = rates.PER_ASYNC_COPY if word_bytes == WORD_BYTES else rates.PER_NARROW_COPY
+    tile, issue = SharedTile(form, rows.size, k.size, k_major, width), rows.size * k.size / word / WARP * per_copy
+    return Load(tile, None, source, word_bytes, _load_factor(run, source.size), fabric, issue)
 
 
 def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = None) -> Store:
     """The cheaper way to stage and store a tile, unless `lines_are_rows` says which."""
-    size = problem.d.dtype.size
+    each = problem.d.dtype.size
 
     def along(line: Tiling, across: Tiling, lines_are_rows: bool) -> Store:
-        word, run, run_positions = line.word("d", problem), line.run("d", line.size), None
+        word, run_positions = line.word("d", problem), None
+        run = Run(line.run("d", line.size).length, (n if lines_are_rows else m).run("d", line.size).lag)
         if line.axes and line.axes[0].modes[0].d == 1:
-            first = line.axes[0]
-            whole = prod(mode.extent for mode in contiguous_prefix(first.modes, "d"))
+            whole = size(contiguous_prefix(line.axes[0].modes, "d"))
             onward = across.run("d", across.size, stride=whole)
-            if run == whole <= WARP * word and first.tile % whole == 0 and onward > 1:
-                run, run_positions = run * onward, whole
-        fabric = _fabric_cycles(m.used * n.used * size, run * size, word * size, STORE_PER_BYTE, STORE_PER_RUN)
-        if run * size % SECTOR_BYTES:
-            fabric += m.used * n.used / run * PER_PART_SECTOR
-        issue = m.size * n.size / word / WARP * PER_STORE
-        return Store(lines_are_rows, m if lines_are_rows else line, word, run_positions, run * size, max(fabric, issue))
+            if run.length == whole <= WARP * word and line.axes[0].tile % whole == 0 and onward.length > 1:
+                run, run_positions = Run(whole * onward.length, onward.lag), whole
+        run_bytes, total_bytes = run.length * each, m.used * n.used * each
+        fabric = _fabric_cycles(total_bytes, run_bytes, word * each, rates.STORE_PER_BYTE, rates.PER_STORED_RUN)
+        if run_bytes % SECTOR_BYTES:
+            fabric += total_bytes / run_bytes * rates.PER_PART_SECTOR
+        cycles = max(fabric, m.size * n.size / word / WARP * rates.PER_STORE)
+        factor = _dram_factor(run, each, rates.STORE_RUN_BYTES, rates.LATE_STORE_RUN_BYTES)
+        return Store(lines_are_rows, m if lines_are_rows else line, word, run_positions, factor, cycles)
 
     reordered = m.in_order_of("d") if sum(axis.tile > 1 for axis in m.axes) <= MAX_ROW_DIGITS else m
     ways = along(n, m, True), along(reordered, n, False)

@@ -7,7 +7,7 @@ from ... import dtypes
 from ...dtypes import DType
 from ...problem import Problem, size
 from ..gpu import Gpu
-from . import params
+from . import params, rates
 from .family import TF32, Family, Form, SharedTile, common_half
 from .params import template
 from .tiling import round_up
@@ -43,8 +43,8 @@ class Wgmma(Family):
         columns *= self._parts
         arithmetic, shared_reads = columns / 2, (64 + columns) / 4
         products = depth * self.a.dtype.size // _STEP_BYTES * self._parts * (6 if self.splits_operands else 1)
-        each = max(arithmetic + 0.15 * shared_reads, shared_reads) / 1.09
-        return rows // 64 * (products * each + self.promotes * columns / 4)
+        each = max(arithmetic + rates.WGMMA_READ_DRAG * shared_reads, shared_reads) * rates.WGMMA_PACE
+        return rows // 64 * (products * each + self.promotes * columns * rates.PROMOTION_DRAG)
 
     def _plane_bytes(self, tile: SharedTile) -> int:
         size = tile.form.dtype.size

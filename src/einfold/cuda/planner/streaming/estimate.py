@@ -2,7 +2,8 @@
 
 from ....problem import Problem
 from ...gpu import BANDWIDTH, Gpu
-from ..cost import CLOCK, LAUNCH_SECONDS, overlapped
+from ..cost import overlapped
+from ..rates import CLOCK, LAUNCH_SECONDS
 from ..tiling import ceil_div
 
 # The share of the bandwidth that loads reach, by the bytes of a word. Narrow ones cannot keep enough in flight.

@@ -7,7 +7,7 @@ from ....problem import ROLES, Mode, Modes, Problem, Role, size
 from ...gpu import Gpu
 from ...launch import Kernel, Launch, Place, Places, Schedule, callers_places
 from .. import general, params
-from ..cost import EXTRA_LAUNCH_SECONDS
+from ..rates import EXTRA_LAUNCH_SECONDS
 from ..split import Split
 from ..tiling import WORD_BYTES, by_stride, ceil_div, round_up
 from . import estimate, structs
@@ -17,7 +17,7 @@ _THREADS, _WARP = 256, 32
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 RUN_BYTES = 512  # that a block reads in one piece, if the strides allow
 BATCHES = 4  # that a thread should have, to repay its setting up
-BLOCKS_PER_SM = 32  # enough that the last to finish keep the GPU waiting only briefly
+BLOCKS_PER_SM = 8  # enough that the last to finish keep the GPU waiting only briefly
 
 
 def plan(problem: Problem, gpu: Gpu, split_k: int | None, workspace_limit: float) -> tuple[float, Schedule] | None:
@@ -61,7 +61,8 @@ class _Fold:
         width = _width(problem, inner, tuple(outer))
         in_words = Mode(inner.label, inner.extent // width, *(width * inner.stride(role) for role in ROLES))
         modes = [(in_words, inner in problem.k), *((mode, mode in problem.k) for mode in outer)]
-        kept = tuple(mode for mode, is_summed in modes if not is_summed)
+        # Results that read the same words of A go side by side, so that the caches serve all but the first.
+        kept = tuple(sorted((mode for mode, is_summed in modes if not is_summed), key=lambda mode: bool(mode.a)))
         summed = tuple(mode for mode, is_summed in modes if is_summed) or (Mode("", 1),)
         word, terms, batch = width * problem.a.dtype.size, size(summed), _batch(problem, inner, width)
 
@@ -72,7 +73,8 @@ class _Fold:
         # Columns lengthen the block's run, and take whatever threads the bands have no use for.
         team = _THREADS // lanes
         bands = max(terms // (lanes * batch * BATCHES), 1)
-        columns = max(team // bands, 1 if leading > lanes else RUN_BYTES // (lanes * word), 1)
+        run_columns = 1 if leading > lanes else ceil_div(RUN_BYTES, lanes * word)
+        columns = max(team // bands, run_columns * size(problem.n))
         columns = min(1 << (columns - 1).bit_length(), team, size(kept))
         return cls(problem, inner, width, kept, summed, lanes, columns, min(team // columns, ceil_div(terms, lanes)))
 
@@ -116,7 +118,7 @@ class _Fold:
     def seconds(self, gpu: Gpu, slices: int) -> float:
         problem, batch = self.problem, _batch(self.problem, self.inner, self.width)
         operands: tuple[Role, ...] = ("a", "b") if problem.b else ("a",)
-        lines = {role: self._lines_per_warp(role) for role in operands}
+        lines = {role: max(self._lines_per_warp(role), self.word_bytes(role) // 4) for role in operands}
         loads = self.results * self.terms / _WARP
         traffic = problem.bytes + sum(
             max(self._sectors_per_warp(role) * _SECTOR_BYTES * loads - problem.bytes_of(role), 0) * 0.4
