@@ -62,6 +62,16 @@ def test_scales_and_the_activation_follow_the_blocks(subscripts):
     assert_array_equal(result, np.maximum(rows * columns * np.einsum(subscripts, a, b), 0))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint16"])
+def test_narrow_integers_are_exact_and_wrap_in_blas(dtype):
+    limits = np.iinfo(dtype)
+    a = np.random.default_rng(0).integers(limits.max // 2, limits.max, (2, 1 << 22), dtype)
+    exact = np.einsum("ik,jk", a, a, dtype=np.int64)
+    assert "route BLAS" in str(einfold.plan("ik,jk", a, a))
+    assert_array_equal(einfold.gemm(a, a.T, accumulate="int64", out_dtype="int64"), exact)
+    assert_array_equal(einfold.gemm(a, a.T, out_dtype="int32"), exact.astype(np.int32))
+
+
 def test_panels_do_not_grow_with_the_problem():
     a = np.broadcast_to(np.float32(1), (2, 1 << 24))
     assert peak_bytes(lambda: einfold.einsum("ik,jk", a, a)) < planner.PANELS_ALIVE * planner.MATMUL_PANEL_BYTES

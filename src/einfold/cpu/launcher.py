@@ -26,6 +26,7 @@ class Launcher:
         self._schedule = schedule
         self._problem = problem = schedule.problem
         self._accumulator, self._scalar = numpy_dtype(problem.accumulator), numpy_dtype(problem.scalar)
+        self._multiplied_in = numpy_dtype(schedule.multiplied_in)
         self._axes = {role: axes_of(problem, role) for role in ROLES}
         self._views: dict[Role, Callable[[int], Tensor]] = {}
         self._has_terms = size(problem.k) > 0
@@ -100,14 +101,16 @@ class Launcher:
     def _sum_block(self, tensors: dict[Role, Tensor], block: Block) -> Any:
         problem = self._problem
         if self._schedule.route == "matmul":
-            return np.matmul(self._matrices("a", tensors, block), self._matrices("b", tensors, block).mT)
+            total = np.matmul(self._matrices("a", tensors, block), self._matrices("b", tensors, block).mT)
+            # By way of int64, so that a sum too large for the accumulator wraps.
+            return total if total.dtype == self._accumulator else total.astype(np.int64).astype(self._accumulator)
         a = self._converted("a", _part(tensors["a"], block))
         if problem.b:
             return np.multiply(a, self._converted("b", _part(tensors["b"], block)))
         return a.sum(tuple(range(-len(problem.k), 0)), self._accumulator) if problem.k else a
 
     def _converted(self, role: Role, values: Tensor, *, dense: bool = False) -> Tensor:
-        values = values.astype(self._accumulator, order="C" if dense else "K", copy=False)
+        values = values.astype(self._multiplied_in, order="C" if dense else "K", copy=False)
         element = self._problem.element(role)
         return values.conj() if element and element.conjugate else values
 
@@ -120,7 +123,7 @@ class Launcher:
         if role not in self._schedule.copied:
             return values.reshape(*batch, free, depth)
         # BLAS takes either orientation, so keep the one that copies in address order. NumPy's loops want K innermost.
-        if self._accumulator.kind in "fc" and free > 1 and abs(values.strides[first_k - 1]) < abs(values.strides[-1]):
+        if self._multiplied_in.kind in "fc" and free > 1 and abs(values.strides[first_k - 1]) < abs(values.strides[-1]):
             values = values.transpose(*range(first_free), *range(first_k, values.ndim), *range(first_free, first_k))
             return self._converted(role, values, dense=True).reshape(*batch, depth, free).mT
         return self._converted(role, values, dense=True).reshape(*batch, free, depth)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
+from ..dtypes import DType, float64
 from ..problem import EPILOGUE_INPUTS, ROLES, Mode, Modes, Problem, Role, size
 
 # The most that one panel takes. Panels are the engine's own, as caches are, and are not part of the workspace.
@@ -27,8 +28,16 @@ class Schedule:
     def modes(self) -> Modes:
         return _all_modes(self.problem)
 
+    @property
+    def multiplied_in(self) -> DType:
+        """Matrices of narrow integers borrow BLAS: a panel has too few terms for their sum to be rounded in float64."""
+        problem = self.problem
+        if self.route != "matmul" or _is_blas_type(problem) or not (problem.m and problem.n):
+            return problem.accumulator
+        return float64 if max(problem.dtype("a").size, problem.dtype("b").size) <= 2 else problem.accumulator
+
     def describe(self) -> list[str]:
-        blas = self.route == "matmul" and _is_blas_type(self.problem)
+        blas = self.route == "matmul" and self.multiplied_in.kind in ("float", "complex")
         lines = [f"route {'BLAS' if blas else 'NumPy loops'}"]
         if self.copied:
             blocks = " ".join(f"{mode.label}={block}" for mode, block in zip(self.modes, self.blocks, strict=True))
@@ -57,7 +66,9 @@ def plan_problem(problem: Problem, *, workspace_limit: int | None = None) -> Sch
         copied = (*(role for role in ("a", "b") if _is_converted(problem, role)), "d")
     if workspace_limit is not None:
         panel_bytes = max(LEAST_PANEL_BYTES, min(panel_bytes, workspace_limit // PANELS_ALIVE))
-    return Schedule(problem, route, copied, _blocks(problem, copied, panel_bytes // problem.scalar.size))
+    schedule = Schedule(problem, route, copied, ())
+    capacity = panel_bytes // max(problem.scalar.size, schedule.multiplied_in.size)
+    return replace(schedule, blocks=_blocks(problem, copied, capacity))
 
 
 def axes_of(problem: Problem, role: Role) -> list[int]:
