@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from einfold import einsum
+from einfold import contract
 from einfold.cli import main
-from einfold.profiler import cpu_machine, machine, race
+from einfold.profiler import cpu_machine, inputs, machine
 
 NAMES = ["=1+1", "[bold]x[/red]"]
 
@@ -19,11 +19,11 @@ class ScriptedMachine(cpu_machine.CpuMachine):
         self.torch_times = iter([200e-6, 800e-6])
 
     def time(self, runs, repeats=None):
-        times = {"einfold": 100e-6, "numpy": 1e-3, "torch": next(self.torch_times)}
+        times = {"einfold": 100e-6, "plain": 80e-6, "numpy": 1e-3, "torch": next(self.torch_times)}
         return {name: times[name] for name in runs}
 
     def floor_seconds(self, case):
-        return 50e-6
+        return 20e-6 if case.group == "far" else 50e-6
 
 
 @pytest.fixture
@@ -31,9 +31,15 @@ def bench(tmp_path, monkeypatch, capsys):
     """Run `einfold bench` on a suite of two cases: its exit status, output with single spaces, and CSV rows."""
     monkeypatch.chdir(tmp_path)
     case = {"eq": "akb,ik->bia", "extents": {"a": 8, "b": 9, "i": 16, "k": 32}, "dtype": "float32"}
-    (tmp_path / "mine.jsonl").write_text("\n".join(json.dumps(case | {"name": name}) for name in NAMES))
 
-    def run(*flags, device="cpu"):
+    def write(changes):
+        lines = [json.dumps(case | {"name": name} | change) for name, change in zip(NAMES, changes, strict=True)]
+        (tmp_path / "mine.jsonl").write_text("\n".join(lines))
+
+    write([{}, {}])
+
+    def run(*flags, device="cpu", changes=({}, {})):
+        write(changes)
         status = main(["bench", "mine.jsonl", "--device", device, "--csv", "out.csv", *flags])
         with open("out.csv") as file:
             return status, " ".join(capsys.readouterr().out.split()), list(csv.DictReader(file))
@@ -51,15 +57,33 @@ def test_a_real_run_fills_every_column(bench, device):
     status, _, rows = bench("--repeats", "1", device=device)
     assert status == 0
     assert [row["status"] for row in rows] == ["ok", "ok"]
-    assert {column for row in rows for column, value in row.items() if not value} == {"group", "notes"}
+    assert {column for row in rows for column, value in row.items() if not value} == {"group", "plain_us", "notes"}
 
 
 def test_rows_and_means(bench, scripted):
     status, output, rows = bench()
     assert status == 0
     assert "[bold]x[/red] float32 100.0 1000.0 800.0 0.001 0.2 50% 8.00" in output
-    assert "mine float32 2/2 50% 10.00 4.00 4.00 2.00" in output
+    assert "mine float32 2/2 50% 50% 10.00 4.00 4.00 2.00" in output
     assert [(row["name"], row["speedup"]) for row in rows] == [("'=1+1", "2"), (NAMES[1], "8")]
+
+
+def test_a_suite_of_several_groups_has_a_mean_and_a_worst_of_its_own(bench, scripted):
+    _, output, _ = bench(changes=[{"dtype": "int32"}, {"group": "far"}])
+    assert "mine all 2/2 32% 20% 10.00 4.00 4.00 2.00" in output
+
+
+def test_the_plain_product_is_timed_beside_a_fused_one_and_is_no_peer(bench, scripted):
+    _, output, rows = bench(changes=[{"bias": True, "activation": "gelu"}, {}])
+    assert "+25.0% on the 80.0 us without bias or activation" in output
+    assert [(row["plain_us"], row["speedup"]) for row in rows] == [("80", "2"), ("", "8")]
+
+
+@pytest.mark.gpu
+def test_a_case_that_torch_has_no_kernel_for_keeps_its_share_of_the_floor(bench):
+    status, _, rows = bench("--repeats", "1", "--dtype", "int32", device="cuda")
+    assert status == 0
+    assert all(row["share_of_floor"] and not row["speedup"] and "torch failed" in row["notes"] for row in rows)
 
 
 def test_recorded_times_are_scaled_by_torch_and_drift_is_flagged(bench, scripted, tmp_path):
@@ -76,9 +100,9 @@ def test_recorded_times_are_scaled_by_torch_and_drift_is_flagged(bench, scripted
 
 def test_a_wrong_result_fails_the_run(bench, scripted, monkeypatch):
     def one_element_off(*arguments, **keywords):
-        einsum(*arguments, **keywords)[1, 2, 3] += 0.01
+        contract(*arguments, **keywords)[1, 2, 3] += 0.01
 
-    monkeypatch.setattr(race, "einsum", one_element_off)
+    monkeypatch.setattr(inputs, "contract", one_element_off)
     status, output, rows = bench()
     assert status == 1
     assert "(1, 2, 3)" in output
@@ -105,9 +129,9 @@ def test_rows_survive_trouble_in_a_later_case(bench, scripted, monkeypatch, erro
     def trouble_on_the_second_case(*arguments, **keywords):
         if calls:
             raise error
-        calls.append(einsum(*arguments, **keywords))
+        calls.append(contract(*arguments, **keywords))
 
-    monkeypatch.setattr(race, "einsum", trouble_on_the_second_case)
+    monkeypatch.setattr(inputs, "contract", trouble_on_the_second_case)
     status, output, rows = bench()
     assert (status, [row["status"] for row in rows]) == (exit_status, statuses)
     assert f"mine float32 1/{len(statuses)}" in output

@@ -14,7 +14,8 @@ PEERS = Path(__file__).parents[2] / "benchmarks" / "h100-peers.csv"
 
 
 def test_floors_of_the_built_in_cases_are_those_recorded_with_the_peers():
-    cases = suite.select(suite.BUILT_IN) + suite.select(["tccg"], dtypes=["bf16", "f64"])
+    recorded = suite.BUILT_IN.keys() - {"inference", "streaming"}
+    cases = suite.select(recorded) + suite.select(["tccg"], dtypes=["bf16", "f64"])
     floors = {(case.suite, case.name, case.dtype.name): floor_seconds(case.problem) * 1e6 for case in cases}
     rows = [line.split(",") for line in PEERS.read_text().splitlines()[1:]]
     assert floors == pytest.approx({tuple(row[:3]): float(row[3]) for row in rows}, abs=0.06)
@@ -40,7 +41,16 @@ def test_a_suite_saved_on_windows_reads_the_same(tmp_path):
         pytest.param("[" * 100_000, "recursion", id="deep"),
         ({"name": None}, "'name'"),
         ({"name": "\x1b[2J"}, "printable"),
-        ({"dtype": "int8"}, "'int8'"),
+        ({"dtype": "uint32"}, "'uint32'"),
+        ({"out_dtype": "int32"}, "out_dtype int32"),
+        ({"dtype": "int8", "scales": "tensor", "out_dtype": "int32"}, "out_dtype int32"),
+        ({"scales": "block"}, "tensor, vector"),
+        ({"bias": "yes"}, "'bias', as a JSON boolean"),
+        ({"activation": "tanh"}, "relu, gelu, gelu_tanh, silu"),
+        ({"dtype": "c64", "activation": "relu"}, "no activation"),
+        ({"precision": "low"}, "highest, high"),
+        ({"eq": "mkn->m", "b_dtype": "f16"}, "one operand"),
+        ({"eq": "m,k,n->"}, "'m,k,n->'"),
         ({"eq": "mk,kn"}, "'mk,kn'"),
         ({"eq": "mk,kn->mm"}, "output label m"),
         ({"eq": "mk,kn->mz"}, "output label z"),
@@ -71,6 +81,21 @@ def test_patterns_and_dtypes_select_cases():
         "lora_down_r16 float16",
         "lora_down_r16 float64",
     ]
+
+
+def test_a_dtype_replaces_all_of_a_cases_types_and_leaves_out_what_it_cannot_do():
+    cases = suite.select(["inference"], dtypes=["c64"])
+    assert {dtype for case in cases for dtype in (*case.operand_dtypes, case.result_dtype)} == {dtypes.complex64}
+    assert {case.name for case in suite.read("inference")} - {case.name for case in cases} == {"bf16_bias_gelu"}
+    with pytest.raises(ValueError, match="suits complex64"):
+        suite.select(["inference"], patterns=["*gelu"], dtypes=["c64"])
+
+
+def test_floors_count_each_tensor_in_its_own_type():
+    problems = {case.name: case.problem for case in suite.read("inference")}
+    assert problems["e4m3_vector_scales"].bytes == (1 + 1 + 2) * 8192**2 + 2 * 4 * 8192
+    assert floor_seconds(problems["int8"]) == pytest.approx(floor_seconds(problems["bf16_plain"]) / 2)
+    assert Case("diagonal", "ii->i", {"i": 9}, dtypes.int8).problem.bytes == 2 * 9
 
 
 def test_shrinking_fits_every_case_and_keeps_its_alignment():

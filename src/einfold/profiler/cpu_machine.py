@@ -7,9 +7,12 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cpu.activations import ACTIVATIONS
 from ..dtypes import DType
+from ..problem import Activation
 from . import cpu_peers, cpu_roofline
 from .case import Case
+from .machine import INTEGER_LIMIT, Inputs
 from .timing import Run, time_on_host
 
 
@@ -23,6 +26,9 @@ class CpuMachine:
         self._generator = np.random.default_rng(0)
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+        if dtype.kind in ("int", "uint"):
+            lowest = 1 - INTEGER_LIMIT if dtype.kind == "int" else 0
+            return self._generator.integers(lowest, INTEGER_LIMIT, shape, np.int8).astype(dtype.name)
         values: NDArray[Any] = self._generator.standard_normal(shape)
         if dtype.kind == "complex":
             values = (values + 1j * self._generator.standard_normal(shape)) * 0.5**0.5
@@ -31,12 +37,17 @@ class CpuMachine:
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> NDArray[Any]:
         return np.full(shape, value, dtype.name)
 
-    def wide_einsum(self, equation: str, a: NDArray[Any], b: NDArray[Any]) -> Any:
-        wide = np.complex128 if a.dtype.kind == "c" else np.float64
-        return np.einsum(equation, a.astype(wide), b.astype(wide), optimize=True)
+    def convert(self, values: Any, dtype: DType) -> NDArray[Any]:
+        return np.asarray(values).astype(dtype.name, copy=False)
 
-    def peers(self, case: Case, a: NDArray[Any], b: NDArray[Any]) -> dict[str, Run]:
-        return {name: cpu_peers.bind(einsum, case.equation, a, b) for name, einsum in self._peers.items()}
+    def einsum(self, equation: str, *operands: NDArray[Any]) -> Any:
+        return np.einsum(equation, *operands, optimize=True)
+
+    def activate(self, activation: Activation, values: NDArray[Any]) -> Any:
+        return ACTIVATIONS[activation](values)
+
+    def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
+        return {name: cpu_peers.bind(peer, case, inputs) for name, peer in self._peers.items()}
 
     def time(self, runs: Mapping[str, Run], repeats: int | None = None) -> dict[str, float]:
         return time_on_host(runs, repeats)

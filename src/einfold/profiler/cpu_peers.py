@@ -1,36 +1,72 @@
 """The libraries that einfold races on the CPU. Each takes NumPy arrays and makes a contiguous one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arrays.dtype_names import dtype_of
+from ..cpu.activations import ACTIVATIONS
+from ..dtypes import DType, float32
+from .case import Case
+from .machine import Inputs
 from .timing import Run
 
-Einsum = Callable[[str, NDArray[Any], NDArray[Any]], NDArray[Any]]
+Peer = Callable[[Case, Inputs], NDArray[Any]]
 
 
-def _numpy(equation: str, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    return np.ascontiguousarray(np.einsum(equation, a, b, optimize=True))
+def _numpy(case: Case, inputs: Inputs) -> NDArray[Any]:
+    accumulator = case.problem.accumulator.name
+    if case.is_matrix_product and all(x.dtype.kind in "iu" and x.itemsize <= 2 for x in inputs.operands):
+        # NumPy has no BLAS for integers, and float64 holds these sums.
+        wide = np.einsum(case.equation, *(x.astype(np.float64) for x in inputs.operands), optimize=True)
+        result = wide.astype(np.int64)
+    else:
+        is_widened = case.result_dtype.size > case.dtype.size
+        operands = [x.astype(accumulator, copy=False) if is_widened else x for x in inputs.operands]
+        result = np.einsum(case.equation, *operands, optimize=True)
+    result = inputs.finish(result)
+    if case.activation:
+        result = ACTIVATIONS[case.activation](np.asarray(result, case.problem.scalar.name))
+    is_view = np.may_share_memory(result, inputs.operands[0])
+    return np.asarray(result).astype(case.result_dtype.name, order="C", copy=is_view)
 
 
-def _torch(equation: str, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+def _torch(case: Case, inputs: Inputs) -> NDArray[Any]:
     import torch
 
-    return torch.einsum(equation, torch.from_numpy(a), torch.from_numpy(b)).contiguous().numpy()
+    from . import torch_peer
+
+    result: NDArray[Any] = torch_peer.bind(case, _mapped(torch.from_numpy, inputs))().numpy()
+    return result
 
 
-_BY_MODULE: dict[str, Einsum] = {"numpy": _numpy, "torch": _torch}
+_BY_MODULE: dict[str, Peer] = {"numpy": _numpy, "torch": _torch}
 
 
-def installed() -> dict[str, Einsum]:
-    return {module: einsum for module, einsum in _BY_MODULE.items() if find_spec(module)}
+def installed() -> dict[str, Peer]:
+    return {module: peer for module, peer in _BY_MODULE.items() if find_spec(module)}
 
 
-def bind(einsum: Einsum, equation: str, a: NDArray[Any], b: NDArray[Any]) -> Run:
-    if a.itemsize == 2:
-        # On most CPUs the peers multiply 16-bit floats up to a hundred times slower than by way of float32.
-        return lambda: einsum(equation, a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)
-    return lambda: einsum(equation, a, b)
+def bind(peer: Peer, case: Case, inputs: Inputs) -> Run:
+    """On most CPUs the peers multiply narrow floats up to a hundred times slower than by way of float32."""
+    result = case.result_dtype
+    wide = replace(case, dtype=_widened(case.dtype), b_dtype=case.b_dtype and _widened(case.b_dtype))
+    wide = replace(wide, out_dtype=_widened(result))
+
+    def widened(array: NDArray[Any]) -> NDArray[Any]:
+        return array.astype(_widened(dtype_of(array.dtype)).name, copy=False)
+
+    return lambda: peer(wide, _mapped(widened, inputs)).astype(result.name, copy=False)
+
+
+def _widened(dtype: DType) -> DType:
+    return float32 if dtype.kind == "float" and dtype.size <= 2 else dtype
+
+
+def _mapped(function: Callable[[NDArray[Any]], Any], inputs: Inputs) -> Inputs:
+    operands, *others = inputs
+    return Inputs(tuple(map(function, operands)), *(None if x is None else function(x) for x in others))

@@ -25,6 +25,7 @@ class CsvLog:
             "dtype": case.dtype.name,
             "status": result.status,
             "einfold_us": _microseconds(result.seconds),
+            "plain_us": _microseconds(result.plain_seconds),
             "floor_us": _microseconds(result.floor),
             **{column: _microseconds(result.peers.get(peer)) for peer, column in self._peer_columns.items()},
             "speedup": result.speedup,

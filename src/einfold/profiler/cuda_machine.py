@@ -6,9 +6,13 @@ import torch
 
 from ..cuda import driver, gpu
 from ..dtypes import DType
-from .case import Case
+from ..problem import Activation
+from . import torch_peer
+from .case import Case, is_fp8
 from .graph_timing import GraphTimer
+from .machine import INTEGER_LIMIT, Inputs
 from .timing import Run
+from .torch_peer import torch_dtype
 
 
 class CudaMachine:
@@ -23,17 +27,36 @@ class CudaMachine:
         self._timer = GraphTimer()
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> torch.Tensor:
-        return torch.randn(shape, dtype=getattr(torch, dtype.name), device=self.device, generator=self._generator)
+        drawn_in = torch.float16 if is_fp8(dtype) else torch_dtype(dtype)
+        values = torch.empty(shape, dtype=drawn_in, device=self.device)
+        if dtype.kind in ("int", "uint"):
+            lowest = 1 - INTEGER_LIMIT if dtype.kind == "int" else 0
+            return values.random_(lowest, INTEGER_LIMIT, generator=self._generator)
+        return self.convert(values.normal_(generator=self._generator), dtype)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> torch.Tensor:
-        return torch.full(shape, value, dtype=getattr(torch, dtype.name), device=self.device)
+        return torch.full(shape, value, dtype=torch_dtype(dtype), device=self.device)
 
-    def wide_einsum(self, equation: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        wide = torch.promote_types(a.dtype, torch.float64)
-        return torch.einsum(equation, a.to(wide), b.to(wide))
+    def convert(self, values: torch.Tensor, dtype: DType) -> torch.Tensor:
+        return values.to(torch_dtype(dtype))
 
-    def peers(self, case: Case, a: torch.Tensor, b: torch.Tensor) -> dict[str, Run]:
-        return {"torch": lambda: torch.einsum(case.equation, a, b).contiguous()}
+    def einsum(self, equation: str, *operands: torch.Tensor) -> torch.Tensor:
+        return torch.einsum(equation, *operands)
+
+    def activate(self, activation: Activation, values: torch.Tensor) -> torch.Tensor:
+        return torch_peer.ACTIVATIONS[activation](values)
+
+    def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
+        run = torch_peer.bind(case, inputs)
+
+        def at_the_cases_precision() -> torch.Tensor:
+            torch.set_float32_matmul_precision(case.precision)
+            try:
+                return run()
+            finally:
+                torch.set_float32_matmul_precision("highest")
+
+        return {"torch": at_the_cases_precision}
 
     def time(self, runs: Mapping[str, Run], repeats: int | None = None) -> dict[str, float]:
         return self._timer.time(runs, repeats)

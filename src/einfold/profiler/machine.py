@@ -2,13 +2,32 @@
 
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..dtypes import DType
+from ..problem import Activation
 from .case import Case
 from .timing import Run
 
 Array = Any
+
+INTEGER_LIMIT = 128  # random integers are smaller than this in magnitude
+
+
+class Inputs(NamedTuple):
+    """A case's arrays. The bias and the scales broadcast against the result."""
+
+    operands: tuple[Array, ...]
+    bias: Array = None
+    scale_a: Array = None
+    scale_b: Array = None
+
+    def finish(self, total: Array) -> Array:
+        """Apply the scales and the bias, with the arrays' own operators."""
+        for scale in (self.scale_a, self.scale_b):
+            if scale is not None:
+                total = total * scale
+        return total if self.bias is None else total + self.bias
 
 
 class Machine(Protocol):
@@ -17,14 +36,18 @@ class Machine(Protocol):
     peer_names: tuple[str, ...]
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Normally distributed values, with mean 0 and variance 1."""
+        """Normal floats, with mean 0 and variance 1, or uniform integers."""
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array: ...
 
-    def wide_einsum(self, equation: str, a: Array, b: Array) -> Array:
-        """The array library's own result, computed in float64 or complex128."""
+    def convert(self, values: Array, dtype: DType) -> Array: ...
 
-    def peers(self, case: Case, a: Array, b: Array) -> dict[str, Run]:
+    def einsum(self, equation: str, *operands: Array) -> Array:
+        """The array library's own."""
+
+    def activate(self, activation: Activation, values: Array) -> Array: ...
+
+    def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
         """Each installed peer's way to a new contiguous result, by name."""
 
     def time(self, runs: Mapping[str, Run], repeats: int | None = None) -> dict[str, float]:

@@ -1,13 +1,13 @@
 """Measuring one case: check einfold, then time it beside the peers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
-from .. import einsum
 from .case import Case
 from .checking import Reference, Verdict
+from .inputs import einfold_call, random_inputs
 from .machine import Array, Machine
 
 
@@ -28,6 +28,7 @@ class Result:
     seconds: float | None = None
     peers: Mapping[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    plain_seconds: float | None = None  # einfold's without the bias and the activation, timed in the same turns
 
     @property
     def passed(self) -> bool:
@@ -65,31 +66,31 @@ def race(machine: Machine, case: Case, repeats: int | None = None) -> Result:
         return Result(case, Status.FAILED, notes=(_describe(error),))
 
 
-def operands(machine: Machine, case: Case) -> tuple[Array, Array]:
-    a_shape, b_shape, _ = case.shapes
-    return machine.random(a_shape, case.dtype), machine.random(b_shape, case.dtype)
-
-
 def _race(machine: Machine, case: Case, repeats: int | None) -> Result:
-    a, b = operands(machine, case)
-    ours = partial(einsum, case.equation, a, b, precision="highest")
-    verdict = _check(Reference(machine, case, a, b), ours)
+    inputs = random_inputs(machine, case)
+    ours = einfold_call(case, inputs)
+    verdict = _check(Reference(machine, case, inputs), ours)
     if not verdict.passed:
         return Result(case, Status.WRONG, verdict.error, notes=(str(verdict),))
 
     peers, notes = {}, []
-    for name, run in machine.peers(case, a, b).items():
+    for name, run in machine.peers(case, inputs).items():
         try:
             run()
             peers[name] = run
         except Exception as error:
             notes.append(f"{name} failed: {_describe(error)}")
     floor = machine.floor_seconds(case)
-    times = machine.time({"einfold": ours, **peers}, repeats)
-    return Result(case, Status.OK, verdict.error, floor, times.pop("einfold"), times, tuple(notes))
+    # A GPU's clock drifts with its heat, so only times taken in turns show what an epilogue costs.
+    plain = {"plain": partial(ours, c=None, activation=None)} if case.bias or case.activation else {}
+    for run in plain.values():
+        run()
+    times = machine.time({"einfold": ours, **plain, **peers}, repeats)
+    seconds, plain_seconds = times.pop("einfold"), times.pop("plain", None)
+    return Result(case, Status.OK, verdict.error, floor, seconds, times, tuple(notes), plain_seconds)
 
 
-def _check(reference: Reference, ours: partial[Array]) -> Verdict:
+def _check(reference: Reference, ours: Callable[..., Array]) -> Verdict:
     out = reference.poisoned()
     ours(out=out)
     return reference.check(out)

@@ -1,7 +1,7 @@
 """Results on the terminal: a row for each case as it is measured, then the geometric means."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean
 
 from rich.cells import cell_len
@@ -11,8 +11,6 @@ from rich.text import Text
 from .case import Case
 from .race import Result
 
-_DTYPE_WIDTH = len("complex128")
-
 
 class Report:
     """Rows are padded to widths known in advance. They print as they come, and nothing is ever cut to fit."""
@@ -21,6 +19,7 @@ class Report:
         self._console, self._peers = console, peers
         self._peer_titles = [f"{peer}*" if peer in recorded else peer for peer in peers]
         self._name_width = max(cell_len(name) for case in cases for name in (case.name, _group_title(case)))
+        self._dtype_width = max(len("dtype"), *(len(case.dtype.name) for case in cases))
         self._suite: str | None = None
 
     def add(self, result: Result) -> None:
@@ -40,6 +39,8 @@ class Report:
             _number(result.speedup, ".2f"),
         ]
         self._row(case.name, case.dtype.name, cells, titles, style="" if result.passed else "red")
+        if result.seconds and (plain := result.plain_seconds):
+            self.say(f"  {result.seconds / plain - 1:+.1%} on the {plain * 1e6:.1f} us without bias or activation")
         for note in result.notes:
             if result.passed:
                 self.say(f"  ! {note}", "yellow")
@@ -47,21 +48,20 @@ class Report:
                 self.say(f"  {result.status.upper()}: {note}", "red")
 
     def summarise(self, results: Sequence[Result]) -> None:
-        groups = defaultdict(list)
-        for result in results:
-            groups[_group_title(result.case), result.case.dtype.name].append(result)
-        titles = ["passed", "of floor", *(f"vs {title}" for title in self._peer_titles), "vs best peer", "worst case"]
+        against_peers = [f"vs {title}" for title in self._peer_titles]
+        titles = ["passed", "of floor", "worst", *against_peers, "vs best peer", "worst"]
         self.say("")
         self.say("Geometric means. A speed-up is the peer's time over einfold's.")
         self._row("suite", "dtype", titles, titles, style="bold")
-        for (title, dtype), group in groups.items():
+        for (title, dtype), group in _groups(results):
             passed = sum(result.passed for result in group)
             cells = [
                 f"{passed}/{len(group)}",
                 _number(_mean(result.share_of_floor for result in group), ".0%"),
+                _number(_least(result.share_of_floor for result in group), ".0%"),
                 *(_number(_mean(r.over_time(r.peers.get(peer)) for r in group), ".2f") for peer in self._peers),
                 _number(_mean(result.speedup for result in group), ".2f"),
-                _number(min(filter(None, (result.speedup for result in group)), default=None), ".2f"),
+                _number(_least(result.speedup for result in group), ".2f"),
             ]
             self._row(title, dtype, cells, titles, style="" if passed == len(group) else "red")
         if failures := [result.case for result in results if not result.passed]:
@@ -74,7 +74,18 @@ class Report:
     def _row(self, name: str, dtype: str, cells: Sequence[str], titles: Sequence[str], style: str) -> None:
         numbers = "  ".join(cell.rjust(max(len(title), 7)) for cell, title in zip(cells, titles, strict=True))
         padding = " " * (max(self._name_width, len("suite")) - cell_len(name))
-        self.say(f"{name}{padding}  {dtype:<{_DTYPE_WIDTH}}  {numbers}", style)
+        self.say(f"{name}{padding}  {dtype:<{self._dtype_width}}  {numbers}", style)
+
+
+def _groups(results: Sequence[Result]) -> Iterator[tuple[tuple[str, str], list[Result]]]:
+    """The results of each group and type, by title and type. A suite with several is followed by the whole of it."""
+    for suite in dict.fromkeys(result.case.suite for result in results):
+        whole, groups = [result for result in results if result.case.suite == suite], defaultdict(list)
+        for result in whole:
+            groups[_group_title(result.case), result.case.dtype.name].append(result)
+        yield from groups.items()
+        if len(groups) > 1:
+            yield (suite, "all"), whole
 
 
 def _group_title(case: Case) -> str:
@@ -84,6 +95,10 @@ def _group_title(case: Case) -> str:
 def _mean(values: Iterable[float | None]) -> float | None:
     known = list(filter(None, values))
     return geometric_mean(known) if known else None
+
+
+def _least(values: Iterable[float | None]) -> float | None:
+    return min(filter(None, values), default=None)
 
 
 def _number(value: float | None, spec: str) -> str:

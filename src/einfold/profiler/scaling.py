@@ -13,7 +13,7 @@ def shrink(case: Case, max_bytes: int) -> Case:
     def elements(term: str) -> int:
         return prod(extents[label] for label in term)
 
-    while case.dtype.size * sum(map(elements, case.terms)) > max(max_bytes, 3 * case.dtype.size):
+    while case.footprint_at(extents) > max_bytes and any(extent > 1 for extent in extents.values()):
         longest = max(max(case.terms, key=elements), key=extents.__getitem__)
         extents[longest] = _trimmed(extents[longest])
     return replace(case, extents=extents)

@@ -8,11 +8,22 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from ..dtypes import DType
 from .case import Case, dtype_named
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "suites").glob("*.jsonl"))}
 
-_FIELDS = {"name": str, "eq": str, "extents": dict, "dtype": str, "group": str}
+_FIELDS = {"name": str, "eq": str, "extents": dict, "dtype": str}
+_OPTIONAL_FIELDS = {
+    "group": str,
+    "b_dtype": str,
+    "out_dtype": str,
+    "scales": str,
+    "bias": bool,
+    "activation": str,
+    "precision": str,
+}
+_JSON_NAMES = {str: "string", dict: "object", bool: "boolean"}
 
 
 def select(
@@ -30,7 +41,9 @@ def select(
             cases = [case for case in cases if any(fnmatchcase(case.name, pattern) for pattern in patterns)]
         if quick and len(cases) > 2:
             cases = [cases[0], cases[len(cases) // 2]]
-        chosen += [replace(case, dtype=dtype) for dtype in overrides for case in cases] if overrides else cases
+        chosen += _in_types(cases, overrides) if overrides else cases
+    if not chosen:
+        raise ValueError(f"none of these cases has an epilogue that suits {', '.join(map(str, overrides))}.")
     return chosen
 
 
@@ -60,20 +73,31 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def _in_types(cases: Sequence[Case], dtypes: Iterable[DType]) -> list[Case]:
+    return [
+        replace(case, dtype=dtype, b_dtype=None, out_dtype=None)
+        for dtype in dtypes
+        for case in cases
+        if case.epilogue_suits(dtype)
+    ]
+
+
 def _parse(line: str, suite: str) -> Case:
     record = json.loads(line)
     if not isinstance(record, dict):
         raise ValueError("a line must be one JSON object.")
-    record.setdefault("group", "")
-    for field, kind in _FIELDS.items():
+    given = {field: kind for field, kind in _OPTIONAL_FIELDS.items() if record.get(field) is not None}
+    for field, kind in (_FIELDS | given).items():
         if not isinstance(record.get(field), kind):
-            raise ValueError(f"a case needs {field!r}, as a JSON {'string' if kind is str else 'object'}.")
-    name, group = _one_line(record["name"]), _one_line(record["group"])
+            raise ValueError(f"a case needs {field!r}, as a JSON {_JSON_NAMES[kind]}.")
+    name, group = _one_line(record["name"]), _one_line(record.get("group") or "")
     if not name:
         raise ValueError("a case's 'name' must not be empty.")
     equation = "".join(record["eq"].split())
     extents = {label: _whole(extent) for label, extent in record["extents"].items()}
-    return Case(name, equation, extents, dtype_named(record["dtype"]), suite, group)
+    options: dict[str, Any] = {field: record[field] for field in given if field != "group"}
+    options |= {field: dtype_named(record[field]) for field in ("b_dtype", "out_dtype") if field in given}
+    return Case(name, equation, extents, dtype_named(record["dtype"]), suite, group, **options)
 
 
 def _one_line(text: str) -> str:
