@@ -45,10 +45,12 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
   // A row's or a column's share of factor * sum + addend.
   struct Affine { Scalar factor, addend; };
 
+  template <Role ROLE> static constexpr bool READS = present<typename Output::template Element<ROLE>>;
+
   template <class Visit> DEVICE static void for_each_input(Visit visit) {
-    if constexpr (present<typename Output::template Element<C>>) visit(Constant<C>{});
-    if constexpr (present<typename Output::template Element<SCALE_A>>) visit(Constant<SCALE_A>{});
-    if constexpr (present<typename Output::template Element<SCALE_B>>) visit(Constant<SCALE_B>{});
+    if constexpr (READS<C>) visit(Constant<C>{});
+    if constexpr (READS<SCALE_A>) visit(Constant<SCALE_A>{});
+    if constexpr (READS<SCALE_B>) visit(Constant<SCALE_B>{});
   }
 
   DEVICE static u32 staged_row(const Params& p, u32 row) {
@@ -76,7 +78,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
 #pragma unroll
       for (int i = 0; i < ROW_BLOCKS * 2; ++i) {
         u32 staged = staged_row(p, row(i));
-        row_at[i] = LINES_ARE_ROWS ? staged * PITCH + byte_in_line(first_column) : first_column * PITCH + byte_in_line(staged);
+        row_at[i] = LINES_ARE_ROWS ? staged * PITCH + byte_in_line(first_column)
+                                   : first_column * PITCH + byte_in_line(staged);
       }
     }
 
@@ -102,7 +105,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
 #pragma unroll
           for (int i = 0; i < ROW_BLOCKS * 2; ++i) {
             const auto* pair = sums[i / 2][chunk * BLOCKS + j] + i % 2 * 2;
-            put(chunks.data() + row_at[i], column, value(pair[0], of_row[i], of_column[0]), value(pair[1], of_row[i], of_column[1]));
+            auto value_of = [&](int v) { return value(pair[v], of_row[i], of_column[v]); };
+            put(chunks.data() + row_at[i], column, value_of(0), value_of(1));
           }
         }
         arrive_as_warp(chunks.full());
@@ -113,7 +117,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
       if constexpr (STORERS_FINISH) {
         return sum;
       } else {
-        Scalar x = scale(Output::READS_SCALES ? times(of_row.factor, of_column.factor) : output.alpha, convert<Scalar>(sum));
+        Scalar factor = Output::READS_SCALES ? times(of_row.factor, of_column.factor) : output.alpha;
+        Scalar x = scale(factor, convert<Scalar>(sum));
         if constexpr (Output::READS_C) x = plus(plus(x, of_column.addend), of_row.addend);
         return Output::activated(x);
       }
@@ -146,7 +151,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
     u32 thread = ptx::thread_index() % THREADS, tabled_m = ~0u, tabled_n = ~0u;
     u32 my_rows[ROWS_PER_THREAD], first_word, first_line;
 
-    DEVICE Storer(const Params& p, const Tensors& tensors) : p(p), tensors(tensors), chunks(p.chunks), vectors(p.vectors) {
+    DEVICE Storer(const Params& p, const Tensors& tensors)
+        : p(p), tensors(tensors), chunks(p.chunks), vectors(p.vectors) {
       for (int i = 0; i < ROWS_PER_THREAD; ++i) my_rows[i] = staged_row(p, thread + i * THREADS);
       u32 run = thread, word_in_run = p.run_words.take_from(run);
       first_line = p.lines_at_once.take_from(run);
@@ -155,7 +161,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
 
     // The offsets of a tile's rows, then of its columns.
     template <Role ROLE> DEVICE i64* table() const {
-      constexpr int BEFORE = ROLE == D ? 0 : 1 + (ROLE > C) * Output::READS_C + (ROLE > SCALE_A) * present<typename Output::template Element<SCALE_A>>;
+      constexpr int BEFORE = ROLE == D ? 0 : 1 + (ROLE > C) * READS<C> + (ROLE > SCALE_A) * READS<SCALE_A>;
       return reinterpret_cast<i64*>(chunks.shared + p.tables_at) + BEFORE * (ROWS + COLUMNS);
     }
 
@@ -178,13 +184,15 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
     // The consumers have read the last tile's vectors, since they have staged all of it.
     template <bool OF_ROWS, int COUNT> DEVICE void fetch_vectors(const Work& work, Affine* affines) const {
       Output output(tensors.operands);
+      Group group = OF_ROWS ? tensors.m : tensors.n;
+      u32 tile = OF_ROWS ? work.m : work.n;
       Affine mine[COUNT];
       for (Affine& each : mine) each = {OF_ROWS ? output.alpha : convert<Scalar>(1), {}};
       for_each_input([&](auto role) {
         constexpr Role ROLE = decltype(role)::value;
         if (bool(p.varies_with_row >> ROLE & 1) != OF_ROWS) return;
         i64 offsets[COUNT], batch = tensors.space.offset<ROLE>(tensors.l, work.l, 0);
-        tensors.space.locate<ROLE>(offsets, OF_ROWS ? tensors.m : tensors.n, OF_ROWS ? work.m : work.n, thread, THREADS);
+        tensors.space.locate<ROLE>(offsets, group, tile, thread, THREADS);
         for (int i = 0; i < COUNT; ++i) {
           Scalar x = exists(offsets[i]) ? output.template read<ROLE>(batch + offsets[i]) : Scalar{};
           if constexpr (ROLE == C) mine[i].addend = scale(output.beta, x);
@@ -204,7 +212,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
       ptx::sync_team<2, THREADS>();
       i64 origin[ROLES];
       origin[D] = locate<D>(work) + work.slice * p.slice_stride;
-      if constexpr (STORERS_FINISH) for_each_input([&](auto role) { origin[role.value] = locate<decltype(role)::value>(work); });
+      if constexpr (STORERS_FINISH)
+        for_each_input([&](auto role) { origin[role.value] = locate<decltype(role)::value>(work); });
       tabled_m = work.m, tabled_n = work.n;
       ptx::sync_team<2, THREADS>();
 #pragma unroll 1

@@ -43,7 +43,8 @@ template <int AXES, int CARRIES> struct IndexSpace {
   Carry carries[CARRIES];
 
   // The offsets of positions first, first + step and so on. One warp's work here is all latency, so they go together.
-  template <Role ROLE, int COUNT> DEVICE void locate(i64 (&offsets)[COUNT], Group group, u32 tile, u32 first, u32 step) const {
+  template <Role ROLE, int COUNT>
+  DEVICE void locate(i64 (&offsets)[COUNT], Group group, u32 tile, u32 first, u32 step) const {
     u32 position[COUNT], index[COUNT], outside[COUNT];
     for (int i = 0; i < COUNT; ++i) position[i] = first + i * step, offsets[i] = 0, outside[i] = 0;
 #pragma unroll 1

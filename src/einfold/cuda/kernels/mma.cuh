@@ -19,13 +19,15 @@ template <class Factor> struct Mma {
     constexpr bool COMPLEX_A = is_complex<typename TileA::Element>, COMPLEX_B = is_complex<typename TileB::Element>;
     // Between two complex operands, an instruction's eight k are the real and the imaginary parts of four.
     constexpr bool INTERLEAVED = COMPLEX_A && COMPLEX_B;
+    constexpr int NEXT_K = INTERLEAVED ? 0 : 4;
     bool conjugate_a = operands.is_conjugated(A), conjugate_b = operands.is_conjugated(B);
+    bool conjugate_read = conjugate_b && !INTERLEAVED;  // otherwise A's signs take care of it
 #pragma unroll
-    for (int k = 0; k < TileA::DEPTH; k += INTERLEAVED ? 4 : 8) {
+    for (int k = 0; k < TileA::DEPTH; k += 4 + NEXT_K) {
       Factor a_for_re[ROW_BLOCKS][4], a_for_im[ROW_BLOCKS][4];
       for_each_sum<ROW_BLOCKS>([&](int i, int v) {
         bool second = v / 2;
-        auto a = convert<Complex<Real>>(TileA::read(in_a, 16 * i + v % 2 * 8, k + !INTERLEAVED * second * 4, conjugate_a));
+        auto a = convert<Complex<Real>>(TileA::read(in_a, 16 * i + v % 2 * 8, k + second * NEXT_K, conjugate_a));
         if (INTERLEAVED && second) a = {negate_if(!conjugate_b, a.im), negate_if(conjugate_b, a.re)};  // times i or -i
         a_for_re[i][v] = convert<Factor>(a.re), a_for_im[i][v] = convert<Factor>(COMPLEX_A ? a.im : a.re);
       });
@@ -34,7 +36,7 @@ template <class Factor> struct Mma {
         Factor b_for_re[2], b_for_im[2];
 #pragma unroll
         for (int v = 0; v < 2; ++v) {
-          auto b = convert<Complex<Real>>(TileB::read(in_b, j * COLUMN_STEP, k + !INTERLEAVED * v * 4, !INTERLEAVED && conjugate_b));
+          auto b = convert<Complex<Real>>(TileB::read(in_b, j * COLUMN_STEP, k + v * NEXT_K, conjugate_read));
           b_for_re[v] = convert<Factor>(INTERLEAVED && v ? b.im : b.re);
           b_for_im[v] = COMPLEX_A ? b_for_re[v] : convert<Factor>(b.im);
         }
@@ -65,7 +67,8 @@ struct HalfMma {
   template <class Tile> DEVICE static u32 start_in_b(u32 lane) { return line_of<Tile>(lane, 0, lane & 24); }
 
   template <class TileA, class TileB, int COLUMN_STEP, int ROW_BLOCKS, int COLUMN_BLOCKS>
-  DEVICE static void add(float (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b, const Operands&) {
+  DEVICE static void add(float (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b,
+                         const Operands&) {
 #pragma unroll
     for (int k = 0; k < TileA::DEPTH; k += 32) {
       u32 a[2 * ROW_BLOCKS][4], b[4];

@@ -43,7 +43,9 @@ struct Output {
     memcpy(&beta, operands.beta, sizeof(Scalar));
   }
 
-  template <Role ROLE> DEVICE Scalar read(i64 offset) const { return operands.read<ROLE, Element<ROLE>, Scalar>(offset); }
+  template <Role ROLE> DEVICE Scalar read(i64 offset) const {
+    return operands.read<ROLE, Element<ROLE>, Scalar>(offset);
+  }
 
   DEVICE static Scalar activated(Scalar x) {
     return activate<ACTIVATION, same<Scalar, float> && sizeof(ElementD) <= 2>(x);

@@ -37,7 +37,8 @@ template <int PARTS> struct Pieces {
     } else {
       x = conjugate_if(operands.is_conjugated(A), x);
       bool fit = split(x.re, planes + PARTS - 2) & split(x.im, planes + PARTS - 1);
-      for (int plane = 0; plane < PLANES && PARTS == 3; plane += 3) planes[plane].bits = planes[plane + 2].bits ^ 0x8000;
+      if constexpr (PARTS == 3)
+        for (int plane = 0; plane < PLANES; plane += 3) planes[plane].bits = planes[plane + 2].bits ^ 0x8000;
       return fit;
     }
   }
@@ -97,7 +98,8 @@ template <class Form, int X, int Y> struct Pack {
       Word<Target, WIDTH> words[Form::PLANES];
 #pragma unroll
       for (int first = 0; first < WIDTH; first += AT_ONCE) {
-        auto some = bit_cast<Word<Source, AT_ONCE>>(shared.template at<AT_ONCE>(x + !ALONG_Y * first, y + ALONG_Y * first));
+        auto raw = ALONG_Y ? shared.template at<AT_ONCE>(x, y + first) : shared.template at<AT_ONCE>(x + first, y);
+        auto some = bit_cast<Word<Source, AT_ONCE>>(raw);
 #pragma unroll
         for (int v = 0; v < AT_ONCE; ++v) {
           Target planes[Form::PLANES];

@@ -42,7 +42,8 @@ template <class Products, class TileA, class TileB, int WARP_COLUMNS> struct War
 #pragma unroll 1
     for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
       stages.wait_until_full();
-      Products::template add<TileA, TileB, COLUMN_STEP>(sums, stages.data() + my_a, stages.data() + my_b, tensors.operands);
+      const char *in_a = stages.data() + my_a, *in_b = stages.data() + my_b;
+      Products::template add<TileA, TileB, COLUMN_STEP>(sums, in_a, in_b, tensors.operands);
       arrive_as_warp(stages.empty());
     }
   }

@@ -24,8 +24,12 @@ DEVICE i32 from_lane(i32 value, u32 lane) { return __shfl_sync(~0u, value, lane)
 
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
-template <int ID, int THREADS> DEVICE void sync_team() { asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory"); }
-DEVICE void sync_cluster() { ON_HOPPER(asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory")); }
+template <int ID, int THREADS> DEVICE void sync_team() {
+  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+}
+DEVICE void sync_cluster() {
+  ON_HOPPER(asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"));
+}
 
 template <int N> DEVICE void shrink_registers() {
   ON_HOPPER(asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)));
@@ -51,7 +55,9 @@ DEVICE char* shared_memory() {
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // The same pointer, kept in a register by a whole warp. ptxas would otherwise ask the hardware again at each use.
-DEVICE char* held(char* shared) { return static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(shared)))); }
+DEVICE char* held(char* shared) {
+  return static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(shared))));
+}
 
 // Orders ordinary accesses to shared memory before those of wgmma and TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -109,7 +115,9 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
@@ -135,7 +143,8 @@ DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5],
                ::"l"(to), "r"(u32(valid)), __VA_ARGS__ : "memory")
 template <class T> DEVICE void store_global(char* to, T word, bool valid) {
   if constexpr (sizeof(T) == 16)
-    STORE_IF("st.global.v4.b32 [%0], {%2, %3, %4, %5}", "r"(word.at[0]), "r"(word.at[1]), "r"(word.at[2]), "r"(word.at[3]));
+    STORE_IF("st.global.v4.b32 [%0], {%2, %3, %4, %5}",
+             "r"(word.at[0]), "r"(word.at[1]), "r"(word.at[2]), "r"(word.at[3]));
   else if constexpr (sizeof(T) == 8) STORE_IF("st.global.v2.b32 [%0], {%2, %3}", "r"(word.at[0]), "r"(word.at[1]));
   else if constexpr (sizeof(T) == 4) STORE_IF("st.global.b32 [%0], %2", "r"(word.at[0]));
   else if constexpr (sizeof(T) == 2) STORE_IF("st.global.b16 [%0], %2", "h"(word));
@@ -281,7 +290,8 @@ template <bool A_K_MAJOR, bool B_K_MAJOR> struct HalfTail {
 #define WGMMA_OF_WIDTH(N, HEAD_AT, TAIL_AT)                              \
   template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Sum> \
   DEVICE void wgmma(Sum (&d)[N / 8][4], u64 a, u64 b, u32 add) {         \
-    using Tail = Either<sizeof(A) == 2, HalfTail<A_K_MAJOR, B_K_MAJOR>, Either<same<Sum, float>, FloatTail, IntegerTail>>; \
+    using PlainTail = Either<same<Sum, float>, FloatTail, IntegerTail>;  \
+    using Tail = Either<sizeof(A) == 2, HalfTail<A_K_MAJOR, B_K_MAJOR>, PlainTail>; \
     if constexpr (same<Sum, float>) WGMMA(N, HEAD_AT, TAIL_AT, "+f");    \
     else WGMMA(N, HEAD_AT, TAIL_AT, "+r");                               \
   }

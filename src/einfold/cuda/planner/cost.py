@@ -48,7 +48,7 @@ def _stage_cycles(design: Design) -> float:
 
 def _cycles_on_chip(design: Design, gpu: Gpu) -> float:
     rows, columns, staged_size, shared = design.m.size, design.n.size, design.epilogue.staged_size, design.shared
-    store = (
+    store: float = (
         design.store.cycles * staged_size / design.problem.d.dtype.size
         + columns / shared.chunk_columns * rates.PER_CHUNK
     )
