@@ -20,6 +20,7 @@ template <Role ROLE, class Tile, class Source, int WIDTH> struct Gather {
   static constexpr int BYTES = WIDTH * sizeof(Source);
   static constexpr bool ASYNC = same<Source, Element> && BYTES >= 4;
   static constexpr u32 NONE = 1u << 31;
+  static_assert(K_TILES_IN_TABLE > 0, "the table must hold a whole k-tile");
 
   const Params& p;
   const Tensors& tensors;

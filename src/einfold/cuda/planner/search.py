@@ -153,10 +153,8 @@ class Side:
         tables = epilogue.table_bytes(rows, columns)
         tables += sum(shared_memory.gather_table_bytes(load.tile.rows) for load in (a.load, b.load) if not load.boxes)
         through_l1 = min(a.load.word_bytes, b.load.word_bytes) < WORD_BYTES
-        return shared_memory.divide(
-            self.gpu.shared_memory
-            if self.constraints.config.stages or not through_l1
-            else min(self.gpu.shared_memory, shared_memory.LEAVING_L1),
+        config, capacity = self.constraints.config, self.gpu.shared_memory
+        needs = (
             family.tile_bytes(a.load.tile) + family.tile_bytes(b.load.tile),
             tables,
             rows,
@@ -164,11 +162,17 @@ class Side:
             family.column_step(rows, columns),
             epilogue.staged_size,
             store.lines_are_rows,
-            self.constraints.config.stages,
+            config.stages,
         )
+        if through_l1 and not config.stages:
+            leaving_l1 = shared_memory.divide(min(capacity, shared_memory.LEAVING_L1), *needs)
+            if leaving_l1 or not config.shapes_tiles:  # a tile that the caller asks for may have it all
+                return leaving_l1
+        return shared_memory.divide(capacity, *needs)
 
     def _fits(self, design: Design) -> bool:
         may_gather = self.family.gathers and not self.family.is_wide(design.m.size, design.n.size)
+        may_gather &= design.k.size <= shared_memory.K_TABLE_ENTRIES
         return (
             (may_gather or bool(design.a.load.boxes and design.b.load.boxes))
             and (self.constraints.workspace_limit == inf or design.workspace_size <= self.constraints.workspace_limit)
