@@ -13,12 +13,13 @@ template <bool ROUGH, class T> DEVICE T times_sigmoid(T x, T of) {
 }
 
 // gelu(x) = relu(x) - |x| Phi(-|x|). The polynomial is a Chebyshev fit to log2 Phi(-t) on [0, 6], good to 5e-5.
+// At 15 its power of two flushes to 0, so the far left tail is 0, and NaN at -Inf as in torch.
 DEVICE float rough_gelu(float x) {
   constexpr float POLYNOMIAL[] = {2.29991701e-05f, -0.000611492738f, 0.00720023868f, -0.0512085054f,
                                   -0.461221546f,   -1.15021514f,     -1.00005874f};
-  float t = ptx::clamped_magnitude(x, 6), log_tail = POLYNOMIAL[0];
+  float t = ptx::clamped_magnitude(x, 15), log_tail = POLYNOMIAL[0];
   for (int i = 1; i < 7; ++i) log_tail = log_tail * t + POLYNOMIAL[i];
-  return ptx::relu(x) - t * ptx::rough_exp2(log_tail);
+  return ptx::relu(x) - greater(t, -x) * ptx::rough_exp2(log_tail);
 }
 
 template <Activation ACTIVATION, bool ROUGH, class T> DEVICE T activate(T x) {
