@@ -11,5 +11,6 @@ With EINFOLD_EMULATOR_SANITIZE=1 everything is built with AddressSanitizer, whic
 from .build import SANITIZING, sanitizing_environment
 from .device import Emulator
 from .fault import Fault
+from .limits import require_launchable
 
-__all__ = ["SANITIZING", "Emulator", "Fault", "sanitizing_environment"]
+__all__ = ["SANITIZING", "Emulator", "Fault", "require_launchable", "sanitizing_environment"]

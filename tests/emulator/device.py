@@ -10,8 +10,8 @@ from einfold.cuda.gpu import H100
 
 from . import build, tensor_map
 from .fault import Fault, require
+from .limits import require_launchable
 
-_MAX_PARAMS_BYTES = 32764  # since CUDA 12.1
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 
 
@@ -63,15 +63,13 @@ class Emulator:
         return point_at
 
     def prepare(self, function, launch, params_at, follows):
-        blocks, threads, cluster = launch.blocks, launch.threads, launch.cluster
+        require_launchable(launch, self.gpu)
         bound = ctypes.c_uint.in_dll(function, "launch_bound").value
-        require(1 <= threads <= min(bound, 1024), f"{threads} threads break the kernel's launch bound of {bound}")
-        require(1 <= blocks < 2**31, f"a grid cannot have {blocks} blocks")
-        require(1 <= cluster <= 8 and blocks % cluster == 0, f"{blocks} blocks do not make clusters of {cluster}")
-        require(0 <= launch.shared_memory <= self.gpu.shared_memory, f"no block has {launch.shared_memory} bytes")
-        require(len(launch.params) <= _MAX_PARAMS_BYTES, f"{len(launch.params)} bytes of parameters are too many")
+        require(launch.threads <= bound, f"{launch.threads} threads break the kernel's launch bound of {bound}")
         run_thread = ctypes.cast(function.run_thread, ctypes.c_void_p)
-        description = _Launch(run_thread, params_at, blocks, threads, launch.shared_memory, cluster)
+        description = _Launch(
+            run_thread, params_at, launch.blocks, launch.threads, launch.shared_memory, launch.cluster
+        )
 
         def submit(stream):
             with _ONE_LAUNCH_AT_A_TIME:

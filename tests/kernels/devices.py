@@ -6,6 +6,13 @@ import pytest
 from emulator import Emulator
 
 from einfold.cuda import driver
+from einfold.cuda.gpu import KNOWN, Gpu
+
+OTHER_GPUS = {
+    "sm_80": KNOWN["a100"],
+    "sm_100": Gpu("B200", (10, 0), 148, 232448),
+    "sm_120": Gpu("RTX 5090", (12, 0), 170, 101376),
+}
 
 on_every_device = pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from activations import ACTIVATIONS
 from devices import open_device
 from views import GUARD_BYTE, MARGIN, NAN_BYTE, Tensor, View
 
@@ -15,7 +16,7 @@ from einfold import dtypes
 from einfold.config import Config
 from einfold.cuda.launcher import Launcher
 from einfold.cuda.planner import plan_problem
-from einfold.problem import Element, Mode, Problem, alignment_of
+from einfold.problem import EPILOGUE_INPUTS, ROLES, Element, Mode, Problem, alignment_of
 
 IN_PLACE = "C is D"
 PLANNERS_CHOICE = Config()
@@ -27,14 +28,50 @@ TILES = {"bfloat16": WGMMA_TILE, "float64": MMA_TILE}
 on_both_families = pytest.mark.parametrize("dtype", TILES)
 
 
-class Case:
-    """A contraction with its data. Each tensor is a `Tensor` or a dtype's name; B and D default to A's dtype."""
+class Workspace:
+    """Scratch that starts as NaN, between guard bytes."""
 
-    def __init__(self, equation, extents, a, b=None, c=None, d=None, *, alpha=1, beta=1, accumulator=None):
+    def __init__(self, memory_type, size):
+        buffer = np.full(MARGIN + size + MARGIN, GUARD_BYTE, np.uint8)
+        self._inside = slice(MARGIN, MARGIN + size)
+        buffer[self._inside] = NAN_BYTE
+        self._memory = memory_type(buffer)
+        self.address = self._memory.address + MARGIN
+
+    def read(self):
+        buffer = self._memory.read()
+        assert (np.delete(buffer, self._inside) == GUARD_BYTE).all(), "bytes around the workspace were written"
+        return buffer[self._inside]
+
+
+class Case:
+    """A contraction with its data. Each tensor is a `Tensor` or a dtype's name; B and D default to A's dtype.
+
+    C and the scales have D's labels, so a bias or a scale per row is a `Tensor` with a `broadcast`.
+    """
+
+    def __init__(
+        self,
+        equation,
+        extents,
+        a,
+        b=None,
+        c=None,
+        d=None,
+        *,
+        alpha=1,
+        beta=1,
+        accumulator=None,
+        scale_a=None,
+        scale_b=None,
+        activation=None,
+        tf32=False,
+    ):
         inputs, output = equation.split("->")
-        subscripts = dict(zip("ab", inputs.split(","), strict=False)) | {"d": output} | ({"c": output} if c else {})
         a = _as_tensor(a)
-        tensors = {"a": a, "b": b or a.dtype, "c": c, "d": d or a.dtype}
+        tensors = {"a": a, "b": b or a.dtype, "c": c, "d": d or a.dtype, "scale_a": scale_a, "scale_b": scale_b}
+        subscripts = dict(zip("ab", inputs.split(","), strict=False))
+        subscripts |= {role: output for role in ("d", *EPILOGUE_INPUTS) if tensors[role]}
         random = np.random.default_rng(0)
         self.views = {}
         for role, labels in subscripts.items():
@@ -48,6 +85,7 @@ class Case:
         self.operands = [self.views[role] for role in "ab" if role in self.views]
         self.extents = {label: extents[label] for view in self.views.values() for label in view.labels}
         self.alpha, self.beta = alpha, beta if c else 0
+        self.activation, self.tf32 = activation, tf32
         self.accumulator = np.dtype(accumulator or _accumulator([view.dtype for view in self.operands]))
 
     def problem(self):
@@ -55,7 +93,7 @@ class Case:
             Mode(label, extent, **{role: view.strides.get(label, 0) for role, view in self.views.items()})
             for label, extent in self.extents.items()
         ]
-        elements = dict.fromkeys("abcd") | {
+        elements = dict.fromkeys(ROLES) | {
             role: Element(dtypes.BY_NAME[view.dtype.name], alignment_of(view.origin), view.tensor.conjugate)
             for role, view in self.views.items()
         }
@@ -65,38 +103,49 @@ class Case:
             **elements,
             accumulator=dtypes.BY_NAME[self.accumulator.name],
             scalar=dtypes.BY_NAME[self.scalar().name],
+            activation=self.activation,
+            tf32=self.tf32,
         )
 
     def scalar(self):
-        """The accumulator, widened until it holds C, alpha and beta."""
-        source = [_accumulator([self.views["c"].dtype])] if "c" in self.views else []
+        """The accumulator, widened until it holds C, the scales, alpha and beta. As in torch, an integer sum that
+        meets floats and becomes a narrow float is scaled in float32."""
+        types = [_accumulator([self.views[role].dtype]) for role in EPILOGUE_INPUTS if role in self.views]
+        types += [np.dtype(np.float32)] * bool(self.activation)
         factors = [factor for factor in (self.alpha, self.beta) if not isinstance(factor, int)]
-        return np.result_type(self.accumulator, *source, *factors)
+        d = self.views["d"].dtype
+        if self.accumulator.kind in "iu" and "float" in d.name and d.itemsize <= 4 and np.float32 in types:
+            return np.result_type(*types, *factors)
+        return np.result_type(self.accumulator, *types, *factors)
 
     def expected(self):
         d = self.views["d"]
         equation = ",".join(view.labels for view in self.operands) + "->" + d.labels
-        sums = np.einsum(equation, *(view.values(self.accumulator) for view in self.operands), optimize=True)
+        operands = [view.values(self.accumulator) for view in self.operands]
+        # BLAS multiplies a complex sum by 1 + 0j, which turns an infinite part into a NaN in the other.
+        sums = np.einsum(equation, *operands, optimize=all(np.isfinite(operand).all() for operand in operands))
         scalar = self.scalar().type
         result = sums.astype(scalar) if self.alpha == 1 else scalar(self.alpha) * sums.astype(scalar)
+        for role in self.views.keys() & {"scale_a", "scale_b"}:
+            result = result * self.views[role].values(scalar)
         if "c" in self.views:
             result = result + scalar(self.beta) * self.views["c"].values(scalar)
+        if self.activation:
+            result = ACTIVATIONS[self.activation](result)
         return (result if d.dtype.kind in "cb" else result.real).astype(d.dtype)
 
     def plan(self, gpu, config=PLANNERS_CHOICE, workspace_limit=None):
         return plan_problem(self.problem(), gpu, config=config, workspace_limit=workspace_limit)
 
-    def run(self, launcher, memory_type, workspace_size):
-        """D, after checking that nothing else was written."""
+    def run(self, launcher, memory_type, workspace):
+        """D, after checking that nothing else was written. `workspace` is a `Workspace` or the size of a new one."""
         memories = {view: memory_type(view.buffer) for view in set(self.views.values())}
-        scratch = np.full(MARGIN + workspace_size + MARGIN, GUARD_BYTE, np.uint8)
-        scratch[MARGIN : MARGIN + workspace_size] = NAN_BYTE
-        workspace = memory_type(scratch)
+        workspace = workspace if isinstance(workspace, Workspace) else Workspace(memory_type, workspace)
         addresses = {role: memories[view].address + view.origin for role, view in self.views.items()}
-        launcher(*(addresses.get(role, 0) for role in "abcd"), workspace.address + MARGIN, self.alpha, self.beta, 0)
+        a, b, c, d, scale_a, scale_b = (addresses.get(role, 0) for role in ROLES)
+        launcher(a, b, c, d, workspace.address, self.alpha, self.beta, 0, scale_a, scale_b)
 
-        margins = np.delete(workspace.read(), slice(MARGIN, MARGIN + workspace_size))
-        assert (margins == GUARD_BYTE).all(), "bytes around the workspace were written"
+        workspace.read()
         d = self.views["d"]
         after = memories.pop(d).read()
         result = d.within(after).copy()
@@ -105,10 +154,14 @@ class Case:
         assert all((memory.read() == view.buffer).all() for view, memory in memories.items()), "an operand was written"
         return result
 
-    def compute(self, device, config=PLANNERS_CHOICE, workspace_limit=None, multiprocessors=4):
-        """The schedule and D. Planned for few multiprocessors, persistent blocks go round their loops on a GPU too."""
+    def compute(self, device, config=PLANNERS_CHOICE, workspace_limit=None, multiprocessors=4, gpu=None):
+        """The schedule and D. Planned for few multiprocessors, persistent blocks go round their loops on a GPU too.
+
+        A schedule that is planned for another `gpu` runs on the device all the same.
+        """
         device, memory_type = open_device(device)
-        schedule = self.plan(replace(device.gpu, multiprocessors=multiprocessors), config, workspace_limit)
+        schedule = self.plan(replace(gpu or device.gpu, multiprocessors=multiprocessors), config, workspace_limit)
+        assert workspace_limit is None or schedule.workspace_size <= workspace_limit, _text_of(schedule)
         return schedule, self.run(Launcher(schedule, device), memory_type, schedule.workspace_size)
 
     def check(self, device, *planning, **options):
@@ -117,9 +170,9 @@ class Case:
         return schedule
 
 
-def check(device, *arguments, config=PLANNERS_CHOICE, workspace_limit=None, multiprocessors=4, **keywords):
+def check(device, *arguments, config=PLANNERS_CHOICE, workspace_limit=None, multiprocessors=4, gpu=None, **keywords):
     """Compare a `Case` with NumPy, and return its schedule."""
-    return Case(*arguments, **keywords).check(device, config, workspace_limit, multiprocessors)
+    return Case(*arguments, **keywords).check(device, config, workspace_limit, multiprocessors, gpu)
 
 
 def assert_plan_has(schedule, *phrases):
@@ -135,6 +188,10 @@ def assert_same_numbers(actual, expected, context=""):
 def kernels_of(schedule):
     """Each launch's instantiation, without spaces."""
     return [launch.kernel.instantiation.replace(" ", "") for launch in schedule.launches]
+
+
+def templates_of(schedule):
+    return [kernel.split("<")[0] for kernel in kernels_of(schedule)]
 
 
 def _text_of(schedule):

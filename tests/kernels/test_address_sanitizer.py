@@ -14,6 +14,9 @@ TESTS = [
     "test_mma_kernel.py::test_a_multi_mode_tile_with_ragged_edges",
     "test_epilogue.py::test_complex_scalars_and_c",
     "test_workspace_passes.py::test_packing_and_split_k_share_the_workspace",
+    "test_wgmma_types.py::test_without_workspace_a_gather_transposes_to_k_major",
+    "test_bf16_pieces.py::test_batches_and_interleaved_modes",
+    "test_scales.py::test_each_input_has_a_type_and_strides_of_its_own",
     "test_general_kernel.py::test_one_operand",
 ]
 
@@ -31,6 +34,7 @@ def test_the_kernels_stay_inside_their_buffers():
 
 
 def test_a_read_past_an_operand_is_reported():
-    overread = "case = harness.Case('k->', {'k': 64}, 'float32'); case.extents['k'] += 1; case.compute('emulator')"
-    result = sanitized_python("-c", f"import harness; {overread}")
+    overread = "case = Case('k->', {'k': 64}, 'float32'); case.extents['k'] += 1"
+    run = "case.compute('emulator', Config(family='general'))"
+    result = sanitized_python("-c", f"from harness import Case, Config; {overread}; {run}")
     assert "AddressSanitizer: heap-buffer-overflow" in result.stderr

@@ -16,7 +16,7 @@ on_narrow_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16", "floa
 def converted(device, values, dtype):
     case = Case("i->i", {"i": len(values)}, values.dtype.name, d=dtype)
     case.views["a"].array[...] = values
-    return case.compute(device)[1]
+    return case.compute(device, Config(family="general"))[1]
 
 
 def every_value(dtype):

@@ -83,6 +83,12 @@ def load_box(to="shared", at="", expected_bytes=1024):
         ("uniform(thread);", "differs between lanes"),
         ("if (thread % 2) sync_warp(); else uniform(0);", "the warp diverges"),
         ("float d[1][4]; wgmma<f16, f16, true, true>(d, 64, 64, 0);", "before wgmma_fence"),
+        (
+            "i32 d[1][4]; wgmma_fence(), wgmma<i8, u8, true, false>(d, 64, 64, 0), wgmma_commit(), wgmma_wait<0>();",
+            "only 16-bit operands",
+        ),
+        ("u32 to[4]; load_matrices<false>(to, shared + 8);", "misaligned ldmatrix line"),
+        ("u32 to[4]; load_matrices<true>(to, shared + 4000);", "shared memory overrun"),
     ],
 )
 def test_a_mistake_raises(body, complaint):
@@ -118,6 +124,31 @@ def test_a_copy_is_nan_until_it_is_waited_for(copy):
     assert (run(cleared + "wait(barrier, 0); keep();")[:8] == DATA[:8]).all()
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_ldmatrix_deals_pairs_to_the_lanes(transposed):
+    out = run(f"""
+        if (thread >= 32) return;
+        memcpy(shared, in, 1024);
+        u32 pairs[4];
+        load_matrices<{int(transposed)}>(pairs, shared + 32 * thread);
+        for (int matrix = 0; matrix < 4; ++matrix) memcpy(out + 64 * matrix + 2 * thread, pairs + matrix, 4);
+    """)
+    matrices = DATA.reshape(4, 8, 16)[..., :8]
+    np.testing.assert_array_equal(out[:256].reshape(4, 8, 8), matrices.swapaxes(1, 2) if transposed else matrices)
+
+
+@pytest.mark.parametrize(("types", "ones", "fraction_bits"), [("f16, f16", 0x3C00, 23), ("e5m2, e5m2", 0x3C3C, 13)])
+def test_tensor_cores_truncate_their_sums(types, ones, fraction_bits):
+    """The products come to half of a last place or less, so rounding to nearest would hide them."""
+    out = run(f"""
+        for (int i = 0; i < 64; ++i) reinterpret_cast<u16*>(shared)[i] = {ones};
+        float large = 0x1p{fraction_bits + 7}f, d[1][4] = {{{{-large}}}};
+        wgmma_fence(), wgmma<{types}, true, true>(d, 64, 64, 1), wgmma_commit(), wgmma_wait<0>();
+        *out = d[0][0] + large;
+    """)
+    assert out[0] == 64
+
+
 def test_wgmma_reads_and_writes_at_the_wait():
     out = run("""
         float d[1][4] = {{7}};
@@ -140,6 +171,8 @@ def test_wgmma_reads_and_writes_at_the_wait():
         ({"box": (64, 257, 1, 1, 1)}, "box sizes"),
         ({"box": (12, 8, 1, 1, 1), "swizzle": 16}, "multiple of 16 bytes"),
         ({"swizzle": 64}, "no wider than the swizzle"),
+        ({"element_size": 4}, "no wider than the swizzle"),
+        ({"element_size": 8}, "elements must be"),
     ],
 )
 def test_a_map_that_the_driver_would_refuse(change, complaint):

@@ -14,8 +14,8 @@ pytestmark = on_every_device
 EXTENTS = {"i": 3, "j": 5, "k": 37, "m": 19, "n": 7}
 
 
-def general(device, *arguments, **keywords):
-    schedule = check(device, *arguments, **keywords)
+def general(device, *arguments, split_k=None, **keywords):
+    schedule = check(device, *arguments, **keywords, config=Config(family="general", split_k=split_k))
     assert_plan_has(schedule, "kernel general")
     return schedule
 
@@ -38,7 +38,7 @@ def test_integers_wrap(device, dtype):
     case = Case("mk,kn->mn", EXTENTS, dtype, alpha=3)
     for view in case.operands:
         view.array[...] = np.random.default_rng(0).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, view.shape, dtype)
-    assert_plan_has(case.check(device), "kernel general")
+    assert_plan_has(case.check(device, Config(family="general")), "kernel general")
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,7 @@ def test_teams_of_every_size(device, equation, results, terms):
 
 @pytest.mark.parametrize("slices", [2, 7, 100])
 def test_split_k(device, slices):
-    schedule = general(
-        device, "ikm,kin->nm", EXTENTS, "int32", c=IN_PLACE, alpha=2, beta=-3, config=Config(split_k=slices)
-    )
+    schedule = general(device, "ikm,kin->nm", EXTENTS, "int32", c=IN_PLACE, alpha=2, beta=-3, split_k=slices)
     assert_plan_has(schedule, f"split-K {slices}")
 
 

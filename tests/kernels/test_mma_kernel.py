@@ -27,7 +27,7 @@ def test_either_major_and_word(device, a, a_major, b, b_major, pad, word_bytes):
 def test_float32_widens(device, word_bytes):
     operand = Tensor("float32", offset=word_bytes // 4)
     schedule = check(device, "mk,kn->mn", RAGGED, operand, operand, config=TILED)
-    assert_plan_has(schedule, "Mma<PaddedTile<float,", f"A: gather of {word_bytes}-byte words")
+    assert_plan_has(schedule, "Mma<double>,PaddedTile<float,", f"A: gather of {word_bytes}-byte words")
 
 
 @pytest.mark.parametrize(

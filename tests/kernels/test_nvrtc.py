@@ -2,10 +2,10 @@
 
 import re
 import sys
-from dataclasses import replace
 
 import pytest
-from harness import Case, assert_plan_has
+from devices import OTHER_GPUS
+from harness import Case, assert_plan_has, templates_of
 from views import Tensor
 
 from einfold.config import Config
@@ -17,9 +17,14 @@ EXTENTS = {"m": 512, "n": 512, "k": 512}
 UNALIGNED = Tensor("float16", offset=1)  # moves through registers
 HALF_ALIGNED = Tensor("float16", offset=4)
 
+on_other_gpus = pytest.mark.parametrize("architecture", OTHER_GPUS)
 
-def plan(*tensors, tile=None, extents=EXTENTS, gpu=H100, workspace_limit=0):
-    return Case("mk,kn->mn", extents, *tensors).plan(gpu, Config(tile=tile), workspace_limit)
+
+def plan(
+    *tensors, tile=None, family=None, extents=EXTENTS, gpu=H100, workspace_limit=0, equation="mk,kn->mn", **keywords
+):
+    config = Config(tile=tile, family=family, split_k=1)
+    return Case(equation, extents, *tensors, **keywords).plan(gpu, config, workspace_limit)
 
 
 def compile_cleanly(launch, architecture="sm_90a"):
@@ -29,15 +34,28 @@ def compile_cleanly(launch, architecture="sm_90a"):
     assert not re.search("warning|Performance Loss", log), log
 
 
-def ptx_of(launch):
+def ptx_of(launch, architecture):
     nvrtc = bindings.module("nvrtc")
     names, texts = ([text.encode() for text in each] for each in zip(*compiler.headers().items(), strict=True))
+    options = [option.encode() for option in compiler._options(architecture.replace("sm", "compute"))]
     program = bindings.call(nvrtc.nvrtcCreateProgram, launch.source.encode(), b"test.cu", len(names), texts, names)
-    bindings.call(nvrtc.nvrtcCompileProgram, program, 2, [b"--gpu-architecture=compute_90a", b"--std=c++17"])
+    bindings.call(nvrtc.nvrtcCompileProgram, program, len(options), options)
     ptx = bytearray(bindings.call(nvrtc.nvrtcGetPTXSize, program))
     bindings.call(nvrtc.nvrtcGetPTX, program, ptx)
     bindings.call(nvrtc.nvrtcDestroyProgram, program)
     return ptx.decode()
+
+
+def assert_compiles_to(launch, instructions, architecture="sm_90a"):
+    compile_cleanly(launch, architecture)
+    ptx = ptx_of(launch, architecture)
+    assert [instruction for instruction in instructions if instruction not in ptx] == []
+
+
+def target(architecture):
+    if architecture != "sm_80" and compiler.nvrtc_version() < (12, 8):
+        pytest.skip(f"NVRTC knows {architecture} from CUDA 12.8")
+    return OTHER_GPUS[architecture]
 
 
 @pytest.mark.parametrize(
@@ -58,9 +76,89 @@ def ptx_of(launch):
 )
 def test_the_largest_tiles_use_tensor_cores_and_spill_nothing(tensors, tile, instructions):
     (launch,) = plan(*tensors, tile=tile).launches
-    compile_cleanly(launch)
-    ptx = ptx_of(launch)
-    assert [instruction for instruction in instructions if instruction not in ptx] == []
+    assert_compiles_to(launch, instructions)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "d", "tile", "instruction"),
+    [
+        ("float32", "float32", "float32", (128, 224, 32), "m64n224k8.f32.tf32.tf32"),
+        ("float8_e4m3fn", "float8_e5m2", "bfloat16", (256, 96, 128), "m64n96k32.f32.e4m3.e5m2"),
+        ("float8_e5m2", "float8_e4m3fn", "bfloat16", (128, 192, 128), "m64n192k32.f32.e5m2.e4m3"),
+        ("int8", "uint8", "int32", (128, 224, 128), "m64n224k32.s32.s8.u8"),
+        ("bfloat16", "int8", "bfloat16", (512, 32, 64), "m64n32k16.f32.bf16.bf16"),
+    ],
+)
+def test_each_type_has_its_own_wgmma(a, b, d, tile, instruction):
+    (launch,) = plan(a, b, None, d, tile=tile, family="wgmma", equation="mk,nk->mn", tf32=True).launches
+    assert_compiles_to(launch, [f"wgmma.mma_async.sync.aligned.{instruction}"])
+
+
+@pytest.mark.parametrize(("dtype", "tile"), [("float32", (128, 128, 32)), ("complex64", (128, 64, 16))])
+def test_bf16_pieces_and_their_fallback_spill_nothing(dtype, tile):
+    _, pack_a, pack_b, split, plain = plan(dtype, tile=tile, family="wgmma", workspace_limit=None).launches
+    for pack in pack_a, pack_b:
+        compile_cleanly(pack)
+    assert_compiles_to(split, ["m64n128k16.f32.bf16.bf16"])
+    assert_compiles_to(plain, ["m16n8k8.row.col.f64"])
+
+
+@pytest.mark.parametrize(("broadcast", "inputs"), [("m", "vectors"), ("", "matrices")])
+def test_a_fused_epilogue_on_a_wide_tile_spills_nothing(broadcast, inputs):
+    scales = {"scale_a": Tensor("float32", broadcast="n"), "scale_b": Tensor("float32", broadcast="m")}
+    c = Tensor("bfloat16", broadcast=broadcast)
+    schedule = plan("bfloat16", None, c, tile=(128, 224, 64), **scales, activation="gelu")
+    assert_plan_has(schedule, f"Inputs::{inputs}")
+    assert_compiles_to(schedule.launches[0], ["ex2.approx"])
+
+
+@on_other_gpus
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "instruction"),
+    [
+        ("float8_e4m3fn", False, "m16n8k16.row.col.f32.f16.f16.f32"),
+        ("float8_e5m2", False, "m16n8k16.row.col.f32.f16.f16.f32"),
+        ("float16", False, "m16n8k16.row.col.f32.f16.f16.f32"),
+        ("bfloat16", False, "m16n8k16.row.col.f32.bf16.bf16.f32"),
+        ("float32", True, "m16n8k8.row.col.f32.tf32.tf32.f32"),
+        ("complex64", True, "m16n8k8.row.col.f32.tf32.tf32.f32"),
+        ("float32", False, "f64"),
+        ("complex64", False, "f64"),
+        ("float64", False, "f64"),
+        ("complex128", False, "f64"),
+    ],
+)
+def test_what_the_planner_chooses_for_other_gpus(architecture, dtype, tf32, instruction):
+    gpu, large = target(architecture), {"m": 2048, "n": 2048, "k": 256}
+    (launch,) = plan(dtype, gpu=gpu, extents=large, tf32=tf32).launches
+    if instruction != "f64":
+        instructions = [f"mma.sync.aligned.{instruction}", *["ldmatrix"] * (not tf32)]
+    elif architecture == "sm_120" and dtype in ("float32", "complex64"):  # its f64 is slow
+        instructions = ["fma.rn.f32"]
+        assert "Fma<" in launch.kernel.instantiation
+    else:
+        instructions = [f"mma.sync.aligned.{'m8n8k4' if architecture == 'sm_80' else 'm16n8k8'}.row.col.f64"]
+    assert_compiles_to(launch, instructions, architecture)
+
+
+@on_other_gpus
+@pytest.mark.parametrize(("a", "b"), [("float8_e5m2", "bfloat16"), ("float16", "complex64"), ("int8", "int64")])
+def test_fma_compiles_for_other_gpus(architecture, a, b):
+    schedule = plan(a, b, None, b, family="fma", tile=(128, 64, 16), gpu=target(architecture))
+    assert_plan_has(schedule, "Fma<")
+    compile_cleanly(schedule.launches[0], architecture)
+
+
+@on_other_gpus
+@pytest.mark.parametrize(
+    ("a", "b"), [("float8_e4m3fn", "bfloat16"), ("float32",) * 2, ("float64",) * 2, ("complex128",) * 2]
+)
+def test_packing_compiles_for_other_gpus(architecture, a, b):
+    extents, gpu = {"i": 8, "m": 512, "n": 512, "k": 128}, target(architecture)
+    schedule = plan(a, b, None, b, equation="mki,nki->imn", extents=extents, gpu=gpu, workspace_limit=None)
+    assert templates_of(schedule)[0] == "Pack"
+    for launch in schedule.launches[:-1]:
+        compile_cleanly(launch, architecture)
 
 
 def test_the_packing_kernel_spills_nothing():
@@ -69,21 +167,31 @@ def test_the_packing_kernel_spills_nothing():
     compile_cleanly(schedule.launches[0])
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+@pytest.mark.parametrize("architecture", [*OTHER_GPUS, "sm_90a"])
 @pytest.mark.parametrize(
-    "tensors", [("int64",), ("float8_e4m3fn", "float16", "bfloat16"), ("complex128", "int8")], ids=str
+    ("tensors", "activation"),
+    [
+        (("int64",), None),
+        (("float8_e4m3fn", "float16", "bfloat16", "float8_e5m2"), "silu"),
+        (("float32", "float64"), "gelu"),
+        (("complex128", "int8", "complex64"), None),
+    ],
+    ids=str,
 )
-def test_the_general_kernel_compiles_for_ampere_and_hopper(tensors, capability):
-    gpu = replace(H100, capability=capability)
-    schedule = plan(*tensors, gpu=gpu)
+def test_the_general_kernel_compiles_for_every_gpu(architecture, tensors, activation):
+    gpu = H100 if architecture == "sm_90a" else target(architecture)
+    schedule = plan(*tensors, family="general", gpu=gpu, activation=activation)
     assert_plan_has(schedule, "kernel general")
-    compile_cleanly(schedule.launches[0], gpu.architecture)
+    compile_cleanly(schedule.launches[0], architecture)
 
 
-@pytest.mark.parametrize(("dtype", "tile"), [("bfloat16", (128, 192, 64)), ("float64", (128, 48, 16)), ("int32", None)])
-def test_a_new_shape_of_a_known_class_is_the_same_source(dtype, tile):
+@pytest.mark.parametrize(
+    ("dtype", "family", "tile"),
+    [("bfloat16", "wgmma", (128, 192, 64)), ("float64", "mma.sync", (128, 48, 16)), ("int32", "general", None)],
+)
+def test_a_new_shape_of_a_known_class_is_the_same_source(dtype, family, tile):
     shapes = [EXTENTS, {"m": 1000, "n": 328, "k": 72}, {"m": 131, "n": 2048, "k": 1024}]
-    launches = [plan(dtype, tile=tile, extents=extents).launches[0] for extents in shapes]
+    launches = [plan(dtype, tile=tile, family=family, extents=extents).launches[0] for extents in shapes]
     assert len({launch.source for launch in launches}) == 1
     assert len({launch.params for launch in launches}) == len(shapes)
 

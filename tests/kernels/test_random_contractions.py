@@ -1,28 +1,30 @@
 """Random equations, extents and strides, and the index patterns of the benchmark suites."""
 
+from dataclasses import replace
 from math import prod
 
 import pytest
 from devices import on_every_device
-from harness import IN_PLACE, TILES, assert_plan_has, check, on_both_families
+from harness import IN_PLACE, TILES, Case, assert_plan_has, check, on_both_families
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from views import Tensor
 
 from einfold.config import Config
+from einfold.problem import EPILOGUE_INPUTS
 from einfold.profiler import suite
 
 # Each group's labels, and the most elements that it may have.
 GROUPS = {"m": ("abc", 400), "n": ("ijh", 150), "k": ("pqr", 200), "l": ("xy", 4)}
 LONGEST_MODE = {1: 400, 2: 40, 3: 12}  # by the modes in its group
-SUITE_CASES = {case.equation: case for case in suite.select(suite.BUILT_IN)}
+SUITE_CASES = {case.equation: case for case in suite.select(name for name in suite.BUILT_IN if name != "streaming")}
 
 
 @st.composite
 def tensors(draw, dtype, labels, in_words, may_broadcast=True):
     """`in_words` keeps to the layouts that TMA and wide stores can use, which chance would seldom hit."""
     if in_words:
-        return Tensor(dtype, pad=draw(st.sampled_from([0, 8])))
+        return Tensor(dtype, pad=draw(st.sampled_from([0, 16])))
     some_labels = st.text(labels, max_size=2) if labels else st.just("")
     return Tensor(
         dtype,
@@ -35,7 +37,7 @@ def tensors(draw, dtype, labels, in_words, may_broadcast=True):
 
 
 @st.composite
-def contractions(draw, dtype, with_c=False, shrink=1):
+def contractions(draw, dtype, with_c=False, shrink=1, word=8):
     """The arguments of a `Case`."""
     labels, extents = {}, {}
     for group, (letters, room) in GROUPS.items():
@@ -46,7 +48,7 @@ def contractions(draw, dtype, with_c=False, shrink=1):
     a, b, d = ("".join(draw(st.permutations("".join(labels[g] for g in groups)))) for groups in ("mkl", "nkl", "mnl"))
     in_words = draw(st.booleans())
     if in_words:
-        extents |= {label: -(-extents[label] // 8) * 8 for label in {a[-1], b[-1], d[-1]} - set(labels["l"])}
+        extents |= {label: -(-extents[label] // word) * word for label in {a[-1], b[-1], d[-1]} - set(labels["l"])}
     return {
         "equation": f"{a},{b}->{d}",
         "extents": extents,
@@ -87,7 +89,61 @@ def test_mma(device, contraction, slices):
 @settings(max_examples=150)
 @given(contractions("int32", with_c=True, shrink=2), st.sampled_from([None, 1, 3]))
 def test_general(device, contraction, slices):
-    assert_plan_has(check(device, **contraction, config=Config(split_k=slices)), "kernel general")
+    assert_plan_has(check(device, **contraction, config=Config(family="general", split_k=slices)), "kernel general")
+
+
+@on_every_device
+@settings(max_examples=40)
+@given(contractions("int8", word=16), st.sampled_from([0, None]))
+def test_k_major_wgmma(device, contraction, limit):
+    contraction["d"] = replace(contraction["d"], dtype="int32")
+    config = Config(family="wgmma", tile=(128, 64, 128), split_k=1)
+    assert_plan_has(check(device, **contraction, config=config, workspace_limit=limit), "Wgmma<i32")
+
+
+@on_every_device
+@settings(max_examples=30)
+@given(contractions("float32", word=4))
+def test_tf32(device, contraction):
+    contraction["extents"] = {label: max(extent, 2) for label, extent in contraction["extents"].items()}
+    config = Config(family="wgmma", tile=(128, 64, 32), split_k=1)
+    assert_plan_has(check(device, **contraction, tf32=True, config=config), "SwizzledTile<tf32")
+
+
+@on_every_device
+@settings(max_examples=30)
+@given(st.data(), st.sampled_from([("float32", (128, 64, 32)), ("complex64", (128, 32, 16))]), st.booleans())
+def test_bf16_pieces(device, data, kernel, trips_the_gate):
+    dtype, tile = kernel
+    contraction = data.draw(contractions(dtype, shrink=2, word=4))
+    extents = contraction["extents"] = {label: max(extent, 2) for label, extent in contraction["extents"].items()}
+    extents["p"] += 128 // prod(extents.get(label, 1) for label in "qr")  # a shorter sum is not split
+    case = Case(**contraction)
+    if trips_the_gate:
+        case.views["a"].array[...] = case.views["a"].array * 2.0**70
+    assert_plan_has(case.check(device, Config(family="wgmma", tile=tile, split_k=1)), "Pack<Pieces<")
+
+
+@on_every_device
+@settings(max_examples=30)
+@given(contractions("bfloat16", shrink=2), st.sampled_from([0, None]))
+def test_half_mma(device, contraction, limit):
+    config = Config(family="mma.sync", tile=(128, 24, 32), split_k=1)
+    assert_plan_has(check(device, **contraction, config=config, workspace_limit=limit), "HalfMma")
+
+
+@on_every_device
+@settings(max_examples=40)
+@given(st.data(), contractions("bfloat16"))
+def test_scales_and_bias(device, data, contraction):
+    contraction["a"] = contraction["b"] = Tensor("bfloat16", step=2)  # one kind of gather, for few compiles
+    labels = contraction["equation"].split("->")[1]
+    for role in EPILOGUE_INPUTS:
+        absent = data.draw(st.sampled_from([GROUPS["m"][0], GROUPS["n"][0]] * 3 + [""]))
+        layout = data.draw(tensors("float32", labels, in_words=False))
+        contraction[role] = replace(layout, broadcast=layout.broadcast + absent)
+    config = Config(tile=TILES["bfloat16"], split_k=1)
+    assert_plan_has(check(device, **contraction, activation="relu", config=config, workspace_limit=0), "Wgmma<")
 
 
 def shrunk(case):

@@ -22,11 +22,13 @@ def in_place(device, equation, extents, a="bfloat16", b=None, tile=WGMMA_TILE, *
 @pytest.mark.parametrize("equation", MAJORS)
 def test_tma_loads_either_major(device, equation):
     a, b = MAJORS[equation]
-    assert_plan_has(in_place(device, equation, RAGGED), "Wgmma<bf16", f"A: TMA, {a}-major", f"B: TMA, {b}-major")
+    assert_plan_has(
+        in_place(device, equation, RAGGED), "Wgmma<float,SwizzledTile<bf16", f"A: TMA, {a}-major", f"B: TMA, {b}-major"
+    )
 
 
 def test_float16(device):
-    assert_plan_has(in_place(device, "mk,kn->mn", RAGGED, "float16"), "Wgmma<f16")
+    assert_plan_has(in_place(device, "mk,kn->mn", RAGGED, "float16"), "Wgmma<float,SwizzledTile<f16")
 
 
 @pytest.mark.parametrize("equation", PURE_MAJORS)
@@ -61,6 +63,8 @@ def test_each_swizzle_width(device, equation, width):
         ("mk,nk->mn", (128, 192, 32)),
         ("mk,nk->mn", (128, 224, 64)),
         ("mk,kn->mn", (128, 256, 64)),
+        ("mk,nk->mn", (512, 32, 64)),
+        ("km,kn->nm", (512, 8, 32)),
     ],
 )
 def test_each_width_of_wgmma(device, equation, tile):
@@ -68,8 +72,20 @@ def test_each_width_of_wgmma(device, equation, tile):
     assert_plan_has(in_place(device, equation, extents, tile=tile), "tile {}x{}x{}".format(*tile), "Tma<A>,Tma<B>")
 
 
+@pytest.mark.parametrize(("offset", "producer"), [(0, "TMA"), (2, "gather")])
+@pytest.mark.parametrize("equation", ["imk,nk->imn", "kim,kn->nim"])
+def test_a_tile_of_512_rows_spans_modes(device, equation, offset, producer):
+    a, tile = Tensor("bfloat16", pad=8, offset=offset), {"m": 128, "i": 4, "n": 32, "k": 64}
+    schedule = in_place(device, equation, {"i": 5, "m": 136, "n": 24, "k": 72}, a, tile=tile)
+    assert_plan_has(schedule, "tile 512x32x64", f"A: {producer}")
+
+
 def test_a_tile_the_other_way_round_swaps_the_operands(device):
-    assert_plan_has(in_place(device, "mk,kn->nm", RAGGED, tile=(64, 128, 64)), "tile 64x128x64", "Wgmma<bf16,128,64,")
+    assert_plan_has(
+        in_place(device, "mk,kn->nm", RAGGED, tile=(64, 128, 64)),
+        "tile 64x128x64",
+        "Wgmma<float,SwizzledTile<bf16,128,64,",
+    )
 
 
 @pytest.mark.parametrize("word_bytes", [2, 4, 8, 16])

@@ -10,8 +10,8 @@ from harness import (
     assert_plan_has,
     assert_same_numbers,
     check,
-    kernels_of,
     on_both_families,
+    templates_of,
 )
 from views import Tensor
 
@@ -22,10 +22,6 @@ pytestmark = on_every_device
 
 # Only TMA can feed a tile this wide, so the planner packs whatever TMA cannot load.
 NEEDS_TMA = Config(tile=(128, 224, 64), split_k=1)
-
-
-def templates_of(schedule):
-    return [kernel.split("<")[0] for kernel in kernels_of(schedule)]
 
 
 @on_both_families
@@ -87,6 +83,40 @@ def test_interleaved_modes_are_packed(device):
     extents = {"a": 13, "b": 11, "i": 17, "j": 15, "k": 7, "l": 9}
     schedule = check(device, "akbl,ljki->abij", extents, "bfloat16", config=NEEDS_TMA)
     assert_plan_has(schedule, "A: packed", "B: packed")
+
+
+@on_both_families
+@pytest.mark.parametrize("output", ["mni", "nmji"])
+@pytest.mark.parametrize("c", [None, IN_PLACE])
+def test_a_result_with_a_batch_mode_innermost_is_copied(device, dtype, output, c):
+    extents, batch = {"i": 9, "j": 2, "m": 251, "n": 125, "k": 16}, output[2:]
+    case = Case(f"{batch}mk,{batch}nk->{output}", extents, dtype, c=c, d=Tensor(dtype, pad=1), alpha=2, beta=-1)
+    schedule = case.check(device, Config(tile=TILES[dtype], split_k=1))
+    assert_plan_has(schedule, "D: one more copy")
+    assert templates_of(schedule)[-1] == "Pack"
+
+
+def test_packing_split_k_and_the_copy_of_the_result_share_the_workspace(device):
+    extents, config = {"i": 16, "m": 133, "n": 227, "k": 67}, Config(tile=NEEDS_TMA.tile, split_k=2)
+    schedule = check(device, "mki,nki->mni", extents, "bfloat16", d=Tensor("bfloat16", flip="m"), config=config)
+    assert templates_of(schedule) == ["Pack", "Pack", "Contraction", "General", "Pack"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "equation", "extents", "tile"),
+    [
+        ("bfloat16", "mki,nki->mni", {"i": 8, "m": 251, "n": 125, "k": 67}, TILES["bfloat16"]),
+        ("float64", "mk,nk->mn", {"m": 24, "n": 16, "k": 2048}, MMA_TILE),
+        ("float32", "mk,nk->mn", {"m": 256, "n": 256, "k": 512}, (128, 64, 32)),
+    ],
+)
+def test_every_workspace_limit_has_a_schedule_within_it(device, dtype, equation, extents, tile):
+    """Each limit is one byte too few for the schedule before, so the planner gives up one thing after another."""
+    case, sizes, limit = Case(equation, extents, dtype), [], None
+    while not sizes or sizes[-1]:
+        sizes.append(case.check(device, Config(tile=tile), limit).workspace_size)
+        limit = sizes[-1] - 1
+    assert len(sizes) > 1
 
 
 def test_packing_and_split_k_share_the_workspace(device):

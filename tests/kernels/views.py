@@ -63,6 +63,27 @@ class View:
             values = values + 1j * random.integers(low, high, self.shape)
         self.array[...] = values.astype(self.dtype)
 
+    def fill_all_bits(self):
+        """float32 parts of many magnitudes. The last bit is always set, so rounding one never meets a tie."""
+        random = np.random.default_rng(1)
+        for part in self.parts():
+            values = random.normal(size=self.shape) * 2.0 ** random.integers(-40, 40, self.shape)
+            part[...] = (values.astype(np.float32).view(np.uint32) | 1).view(np.float32)
+
+    def fill_permutation(self):
+        """A square matrix with one of 1, -1, i or -i in each row and column. Any product with it is exact."""
+        random, size = np.random.default_rng(2), self.shape[0]
+        units = [1, -1, 1j, -1j] if self.dtype.kind == "c" else [1, -1]
+        self.array[...] = np.eye(size)[random.permutation(size)] * random.choice(units, size)
+
+    def round_to_tf32(self):
+        for part in self.parts():
+            fraction, exponent = np.frexp(part)
+            part[...] = np.ldexp(np.rint(fraction * 2**11), exponent - 11)
+
+    def parts(self):
+        return (self.array.real, self.array.imag) if self.dtype.kind == "c" else (self.array,)
+
     def values(self, dtype):
         values = self.array.astype(dtype)
         return values.conj() if self.tensor.conjugate else values

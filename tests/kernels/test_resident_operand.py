@@ -1,0 +1,56 @@
+"""B stays in its stages when every tile of D needs the same tiles of it."""
+
+import pytest
+from devices import on_every_device
+from harness import TILES, Case, assert_plan_has, on_both_families
+from views import Tensor
+
+from einfold.config import Config
+from einfold.cuda.planner import params
+
+pytestmark = on_every_device
+
+_, (*_, B_STAYS_AT) = params.lay_out(
+    [params.Tensors(), params.Scheduler(), params.RingPlace(), *[params.c_uint32()] * 2]
+)
+
+
+def b_stays(schedule):
+    (launch,) = (launch for launch in schedule.launches if launch.kernel.header == "contraction.cuh")
+    return bool(launch.params[B_STAYS_AT])
+
+
+def tall(device, dtype, k_tiles, a=None, b=None, equation="mk,nk->mn", extents=None, split_k=1, **config):
+    """Each block has several tiles, so its stages go round more than twice."""
+    rows, columns, depth = TILES[dtype]
+    extents = {"i": 2, "m": 13 * rows + 8, "n": columns - 8, "k": k_tiles * depth - 8} | (extents or {})
+    config = Config(tile=TILES[dtype], split_k=split_k, **config)
+    return Case(equation, extents, a or dtype, b).check(device, config, 0 if split_k == 1 else None, multiprocessors=2)
+
+
+@on_both_families
+@pytest.mark.parametrize(("k_tiles", "stages"), [(1, 2), (1, 3), (2, 4), (3, 3), (3, None)])
+def test_whole_laps_of_k_stay(device, dtype, k_tiles, stages):
+    assert b_stays(tall(device, dtype, k_tiles, stages=stages))
+
+
+@pytest.mark.parametrize(("a_offset", "b_offset"), [(1, 0), (4, 0), (0, 1), (0, 4), (2, 2)])
+def test_each_producer_lets_a_stage_pass(device, a_offset, b_offset):
+    a, b = Tensor("bfloat16", offset=a_offset), Tensor("bfloat16", offset=b_offset)
+    schedule = tall(device, "bfloat16", 2, a, b, stages=4)
+    assert_plan_has(schedule, "A: gather" if a_offset else "A: TMA", "B: gather" if b_offset else "B: TMA")
+    assert b_stays(schedule)
+
+
+@pytest.mark.parametrize("cluster", [(2, 1), (1, 2)])
+def test_in_a_cluster(device, cluster):
+    assert b_stays(tall(device, "bfloat16", 2, stages=2, cluster=cluster))
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [{"stages": 3}, {"extents": {"n": 72}}, {"equation": "imk,ink->imn"}, {"split_k": 2}],
+    ids=["part of a lap", "two columns of tiles", "a batch", "split K"],
+)
+def test_b_is_loaded_again_when_stages_change_hands(device, obstacle):
+    assert not b_stays(tall(device, "bfloat16", 2, **{"stages": 4} | obstacle))
