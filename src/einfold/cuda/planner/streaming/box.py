@@ -1,6 +1,6 @@
 """Plans for the box kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,39 +17,48 @@ from .operands import arranged, instantiation
 from .shape import Shape
 from .staging import Staging
 
-THREADS, BLOCKS_PER_SM = 128, 6
-LARGEST_BOX, SMALLEST_BOX = 36 * 1024, 2 * 1024  # in bytes
-ROUNDS = 0
-ORDER = 0
+# In bytes. Six usual boxes fit a multiprocessor, and keep it busier than three large ones do.
+_SMALLEST_BOX, _USUAL_BOX, _LARGE_BOX = 2 * 1024, 36 * 1024, 68 * 1024
+_MANY_WORDS = 4096  # a box with more has narrow ones, and needs twice the threads
 
 
 def plan(problem: Problem, gpu: Gpu) -> tuple[float, Schedule] | None:
     if size(problem.k) > structs.MAX_TERMS or any(mode.extent > params.MAX_INDEX for mode in problem.kept):
         return None
     problem, places = arranged(problem, swap=size(problem.n) > size(problem.m))
-    budget = min(max(problem.bytes // (2 * gpu.multiprocessors), SMALLEST_BOX), LARGEST_BOX)
-    while budget >= SMALLEST_BOX:
-        box = _Box.of(problem, budget)
+    for shape in _shapes(problem, gpu):
+        box = _Box.of(problem, shape)
         if box.fits(gpu):
             summary = (f"kernel streaming, summing in {problem.accumulator}", f"{box} | split-K 1 | copies 0")
             return box.seconds(gpu), Schedule((box.launch(gpu, places),), 0, summary)
-        budget //= 2
     return None
+
+
+def _shapes(problem: Problem, gpu: Gpu) -> Iterator[Shape]:
+    """The best shape, then ever smaller ones in case its tables are too long."""
+    most = max(problem.bytes // (2 * gpu.multiprocessors), _SMALLEST_BOX)
+    *smaller, usual = Shape.single(problem).growth(min(most, _USUAL_BOX))
+    *_, large = usual.growth(min(most, _LARGE_BOX, gpu.shared_memory // 3))
+    if large.traffic < 0.95 * usual.traffic:
+        yield large
+    yield usual
+    yield from reversed(smaller)
 
 
 @dataclass(frozen=True)
 class _Box:
     problem: Problem
     shape: Shape
+    threads: int
     staging: Staging
     copies: Mapping[Role, Copy]
 
     @classmethod
-    def of(cls, problem: Problem, budget: int) -> "_Box":
-        shape = Shape.within(problem, budget)
-        staging = Staging.best(problem, shape, THREADS)
-        copies = {each.role: Copy.of(shape, each, staging.layouts[each.role], THREADS) for each in shape.tensors}
-        return cls(problem, shape, staging, copies)
+    def of(cls, problem: Problem, shape: Shape) -> "_Box":
+        threads = 256 if shape.bytes > _USUAL_BOX or shape.words > _MANY_WORDS else 128
+        staging = Staging.best(problem, shape, threads)
+        copies = {each.role: Copy.of(shape, each, staging.layouts[each.role], threads) for each in shape.tensors}
+        return cls(problem, shape, threads, staging, copies)
 
     def __str__(self) -> str:
         tiles = zip(self.problem.kept, self.shape.tiles, strict=False)
@@ -59,10 +68,18 @@ class _Box:
 
     @cached_property
     def _boxed_axes(self) -> list[int]:
-        """Boxes follow the largest tensor. The modes that it lacks come first, so that L2 still has what is reread."""
-        largest = max(reversed(self.shape.tensors) if ORDER else self.shape.tensors, key=lambda tensor: tensor.bytes)
-        axes = [axis for axis in range(len(self.problem.kept)) if self.shape.boxes_along(axis) > 1]
-        return sorted(axes, key=lambda axis: abs(largest.strides[axis]))
+        """Boxes that run at the same time should be neighbours in every large tensor, above all in D.
+
+        The modes that a large tensor lacks thus come first, and L2 still has what is read again.
+        """
+        shape, largest = self.shape, max(tensor.bytes for tensor in self.shape.tensors)
+        large = [tensor for tensor in shape.tensors if 8 * tensor.bytes >= largest]
+
+        def distance(axis: int) -> float:
+            strides = (abs(each.strides[axis]) * (0.4 if each.role == "d" else 1) for each in large)
+            return shape.tiles[axis] * min(strides)
+
+        return sorted((axis for axis in range(len(self.problem.kept)) if shape.boxes_along(axis) > 1), key=distance)
 
     @cached_property
     def _shared_sizes(self) -> dict[Role, int]:
@@ -85,24 +102,23 @@ class _Box:
         per_step = 20 + 2 * sum(map(staging.accesses, self.copies))
         per_step += rows * columns * (3 + staging.terms * estimate.term_instructions(self.problem))
         per_warp = 100 + 16 * len(self._boxed_axes) + 8 * copy_steps
-        instructions = staging.warp_steps * per_step + THREADS // 32 * per_warp
+        instructions = staging.warp_steps * per_step + self.threads // 32 * per_warp
         wavefronts = staging.wavefronts + sum(map(shape.bytes_of, moving)) / 128
         narrowest = min((self.copies[each.role].word_bytes for each in moving if each.role != "d"), default=WORD_BYTES)
         return estimate.seconds(gpu, shape.traffic, narrowest, shape.boxes, instructions, wavefronts)
 
     def launch(self, gpu: Gpu, places: Places) -> Launch:
         problem, shared = self.problem, sum(self._shared_sizes.values())
-        resident = max(min(BLOCKS_PER_SM, gpu.shared_memory // (shared + 1024)), 1)
+        # A second box repays a block's setting up. Any more, and the blocks drift apart in memory, which slows DRAM.
+        rounds = 2 if self.shape.boxes > 24 * gpu.multiprocessors and self.shape.words <= _MANY_WORDS else 1
         return Launch(
             Kernel("stream_box.cuh", instantiation("Box", problem, *self.staging.block)),
             bytes(self._params()),
             places,
             problem.scalar,
             scales=True,
-            blocks=ceil_div(self.shape.boxes, ROUNDS)
-            if ROUNDS
-            else min(self.shape.boxes, resident * gpu.multiprocessors),
-            threads=THREADS,
+            blocks=ceil_div(self.shape.boxes, rounds),
+            threads=self.threads,
             shared_memory=shared,
         )
 

@@ -7,8 +7,8 @@ from ..rates import CLOCK, LAUNCH_SECONDS
 from ..tiling import ceil_div
 
 # The share of the bandwidth that loads reach, by the bytes of a word. Narrow ones cannot keep enough in flight.
-_EFFICIENCY = {16: 0.97, 8: 0.95, 4: 0.9, 2: 0.65, 1: 0.35}
-_INSTRUCTIONS_PER_CYCLE = 3  # of whole warps, on one multiprocessor
+_EFFICIENCY = {16: 1, 8: 1, 4: 0.97, 2: 0.8, 1: 0.4}
+_INSTRUCTIONS_PER_CYCLE = 3.5  # of whole warps, on one multiprocessor
 _LATENCY_SECONDS = 1e-6
 
 

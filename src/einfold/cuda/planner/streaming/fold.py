@@ -15,9 +15,9 @@ from .operands import arranged, instantiation
 
 _THREADS, _WARP = 256, 32
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-RUN_BYTES = 512  # that a block reads in one piece, if the strides allow
-BATCHES = 4  # that a thread should have, to repay its setting up
-BLOCKS_PER_SM = 8  # enough that the last to finish keep the GPU waiting only briefly
+_RUN_BYTES = 512  # that a block reads in one piece, if the strides allow
+_BATCHES = 8  # that a thread should have, to repay its setting up
+_BLOCKS_PER_SM = 8  # that splitting K aims at: any more only add partial sums
 
 
 def plan(problem: Problem, gpu: Gpu, split_k: int | None, workspace_limit: float) -> tuple[float, Schedule] | None:
@@ -72,8 +72,8 @@ class _Fold:
         lanes = 1 << (lanes - 1).bit_length()
         # Columns lengthen the block's run, and take whatever threads the bands have no use for.
         team = _THREADS // lanes
-        bands = max(terms // (lanes * batch * BATCHES), 1)
-        run_columns = 1 if leading > lanes else ceil_div(RUN_BYTES, lanes * word)
+        bands = max(terms // (lanes * batch * _BATCHES), 1)
+        run_columns = 1 if leading > lanes else ceil_div(_RUN_BYTES, lanes * word)
         columns = max(team // bands, run_columns * size(problem.n))
         columns = min(1 << (columns - 1).bit_length(), team, size(kept))
         return cls(problem, inner, width, kept, summed, lanes, columns, min(team // columns, ceil_div(terms, lanes)))
@@ -105,9 +105,9 @@ class _Fold:
         return self.problem.dtype(role).size * (self.width if self.inner.stride(role) else 1)
 
     def useful_slices(self, gpu: Gpu) -> int:
-        if 2 * self.blocks > BLOCKS_PER_SM * gpu.multiprocessors:
+        if 2 * self.blocks > _BLOCKS_PER_SM * gpu.multiprocessors:
             return 1
-        most = min(BLOCKS_PER_SM * gpu.multiprocessors // self.blocks, self.terms // (BATCHES * self._terms_at_once))
+        most = min(_BLOCKS_PER_SM * gpu.multiprocessors // self.blocks, self.terms // (_BATCHES * self._terms_at_once))
         return ceil_div(self.terms, self._terms_per_slice(max(most, 1)))
 
     def _terms_per_slice(self, slices: int) -> int:

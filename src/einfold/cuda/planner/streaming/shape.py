@@ -1,5 +1,6 @@
 """The shape of a box: how much of each mode it holds, and what that costs in traffic."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
@@ -43,16 +44,17 @@ class Shape:
     tiles: tuple[int, ...]
 
     @classmethod
-    def within(cls, problem: Problem, budget: int) -> "Shape":
-        """Start with one result, and keep doubling whichever tensor's innermost unfinished mode saves most traffic."""
+    def single(cls, problem: Problem) -> "Shape":
+        """The box of one result."""
         extents = tuple(mode.extent for mode in problem.kept + problem.k)
-        shape = cls(tensors_of(problem), extents, (1,) * len(problem.kept) + extents[len(problem.kept) :])
-        while True:
-            axes = {axis for tensor in shape.tensors for axis in shape.unfinished(tensor)[:1]}
-            larger = [each for each in map(shape._doubled, sorted(axes)) if each.bytes <= budget]
-            if not larger:
-                return shape
-            shape = min(larger, key=lambda each: each.traffic)
+        return cls(tensors_of(problem), extents, (1,) * len(problem.kept) + extents[len(problem.kept) :])
+
+    def growth(self, most_bytes: int) -> Iterator["Shape"]:
+        """This shape, then each time the one that doubles whichever tensor's next mode saves most traffic."""
+        yield self
+        axes = {axis for tensor in self.tensors for axis in self.unfinished(tensor)[:1]}
+        if larger := [shape for shape in map(self._doubled, sorted(axes)) if shape.bytes <= most_bytes]:
+            yield from min(larger, key=lambda shape: shape.traffic).growth(most_bytes)
 
     def _doubled(self, axis: int) -> "Shape":
         """The boxes along the axis are evened out, as far as their runs stay whole sectors."""
@@ -83,6 +85,10 @@ class Shape:
     def bytes(self) -> int:
         return sum(map(self.bytes_of, self.tensors))
 
+    @property
+    def words(self) -> int:
+        return sum(self.bytes_of(tensor) // self.word_bytes(tensor) for tensor in self.tensors)
+
     def run_bytes(self, tensor: Tensor) -> int:
         run = tensor.element_size
         for axis in tensor.axes:
@@ -110,5 +116,6 @@ class Shape:
         for tensor in self.tensors:
             moved = self.boxes * self.bytes_of(tensor) if self.unfinished(tensor) else tensor.bytes
             overhead = _STORE_RUN_OVERHEAD if tensor.role == "d" else _LOAD_RUN_OVERHEAD
+            overhead += 2 * (WORD_BYTES - self.word_bytes(tensor))  # it starts and ends inside a sector
             total += (tensor.bytes + _REREAD_COST * (moved - tensor.bytes)) * (1 + overhead / self.run_bytes(tensor))
         return total
