@@ -1,5 +1,7 @@
 """The cost model: a design's time on an H100. It has only to put designs in the right order."""
 
+from math import sqrt
+
 from ...problem import Problem, Role, size
 from ..gpu import BANDWIDTH, Gpu
 from . import copying, rates
@@ -20,11 +22,8 @@ def seconds(design: Design, gpu: Gpu) -> float:
         1 if design.slices == 1 else design.slices * design.family.sum.size / problem.d.dtype.size
     )
     dram_bytes = sizes["c"] + result_bytes * design.store.dram_factor
-    total = rates.LAUNCH_SECONDS
-    for operand_bytes, feed in (sizes["a"], design.a), (sizes["b"], design.b):
-        dram_bytes += (feed.packed_bytes or operand_bytes) * feed.load.dram_factor
-        if feed.packing:
-            total += copying.seconds(operand_bytes + feed.packed_bytes)
+    dram_bytes += design.a.dram_bytes + design.b.dram_bytes
+    total = rates.LAUNCH_SECONDS + design.a.packing_seconds + design.b.packing_seconds
     if design.slices > 1:
         total += rates.EXTRA_LAUNCH_SECONDS + (result_bytes + sizes["d"]) / (rates.REDUCTION_SHARE * BANDWIDTH)
     total += overlapped(_cycles_on_chip(design, gpu) / rates.CLOCK, dram_bytes / BANDWIDTH)
@@ -40,7 +39,12 @@ def _stage_cycles(design: Design) -> float:
         else:
             fabric, copies = fabric + load.fabric_cycles, copies + load.issue_cycles
     products = design.family.cycles(design.m.size, design.n.size, design.k.size) + rates.PER_STAGE
-    products += rates.FABRIC_DRAG * fabric + rates.GATHER_DRAG * copies
+    products += rates.FABRIC_DRAG * fabric + copies * (
+        rates.WGMMA_GATHER_DRAG if design.family.has_tma else rates.MMA_GATHER_DRAG
+    )
+    if design.family.has_tma and design.n.tiles > 1:
+        ragged = 2 - design.m.used / design.m.filled - design.n.used / design.n.filled
+        products += rates.RAGGED_DRAG * min(ragged, 0.05) * fabric
     # A stage is filled, waits, is used, and with wgmma is held until the next is under way.
     round_trip = rates.LOAD_LATENCY + fabric + products * (1.5 if design.family.has_tma else 1)
     return max(overlapped(products, fabric, boxes + copies, rates.LEAST_PER_STAGE), round_trip / design.shared.stages)
@@ -52,7 +56,7 @@ def _cycles_on_chip(design: Design, gpu: Gpu) -> float:
         design.store.cycles * staged_size / design.problem.d.dtype.size
         + columns / shared.chunk_columns * rates.PER_CHUNK
     )
-    store *= (128 / design.storer_threads) ** 0.5
+    store *= sqrt(128 / design.storer_threads)
     staging = rows * columns * max(staged_size, 2 if design.store.lines_are_rows else 4) * rates.PER_STAGED_BYTE
     waiting = store * max(0, 1 - shared.chunks * shared.chunk_columns / columns)
     mainloop = ceil_div(design.k.tiles, design.slices) * _stage_cycles(design) + rates.PER_TILE + max(staging, waiting)
@@ -62,16 +66,13 @@ def _cycles_on_chip(design: Design, gpu: Gpu) -> float:
 
 
 def pack_seconds(problem: Problem, role: Role, family: Family) -> float:
-    form = family.form(role)
-    return copying.seconds(problem.sizes[role] * (1 + form.dtype.size * form.planes / problem.dtype(role).size))
+    return copying.ideal_seconds(problem.sizes[role] * (1 + family.form(role).size / problem.dtype(role).size))
 
 
 def hope(problem: Problem, family: Family, rows: int, columns: int, gpu: Gpu) -> float:
     """About the time that tiles of this shape would take if the strides were ideal. It orders the search."""
     depth = family.depths[0]
-    stage_bytes = (
-        rows * family.a.dtype.size * family.a.planes + columns * family.b.dtype.size * family.b.planes
-    ) * depth
+    stage_bytes = (rows * family.a.size + columns * family.b.size) * depth
     products = family.cycles(rows, columns, depth) + rates.PER_STAGE
     stage = overlapped(products, 0.7 * stage_bytes * rates.LOAD_PER_BYTE, rates.LEAST_PER_STAGE)
     tiles = ceil_div(size(problem.m), rows) * ceil_div(size(problem.n), columns) * size(problem.l)

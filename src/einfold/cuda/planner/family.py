@@ -17,6 +17,10 @@ class Form(NamedTuple):
     dtype: DType
     planes: int = 1
 
+    @property
+    def size(self) -> int:
+        return self.dtype.size * self.planes
+
 
 class SharedTile(NamedTuple):
     """One operand's part of a stage. `width` is the bytes in a line of the swizzle, where there is one."""

@@ -14,8 +14,10 @@ from .tma import Boxes, spans_of
 
 class Feed(NamedTuple):
     load: traffic.Load
+    dram_bytes: float  # as long as they would take at the full rate
     packing: Packing | None = None
     packed_bytes: int = 0
+    packing_seconds: float = 0
 
 
 class Feeds:
@@ -33,12 +35,15 @@ class Feeds:
         return spans is not None
 
     def _find(self, role: Role, rows: Tiling, k: Tiling, packed: bool) -> Feed:
-        feed = self._packed(role, rows, k) if packed else None
-        return (
-            feed or self._direct(role, rows, k) or Feed(traffic.gather_load(self._problem, role, rows, k, self._family))
-        )
+        problem = self._problem
+        if packed and (found := self._packed(role, rows, k)):
+            load, packing = found
+            seconds = copying.seconds(packing.modes, problem.dtype(role), packing.form)
+            return Feed(load, packing.bytes, packing, packing.bytes, seconds)
+        load = self._direct(role, rows, k) or traffic.gather_load(problem, role, rows, k, self._family)
+        return Feed(load, problem.sizes[role] * traffic.dram_load_factor(problem, role, rows, k))
 
-    def _direct(self, role: Role, rows: Tiling, k: Tiling) -> Feed | None:
+    def _direct(self, role: Role, rows: Tiling, k: Tiling) -> traffic.Load | None:
         element, form = self._problem.element(role), self._family.form(role)
         stored = dtypes.float32 if form.dtype == TF32 else form.dtype
         if not (self._family.has_tma and element and element.dtype == stored and element.alignment >= WORD_BYTES):
@@ -47,9 +52,9 @@ class Feeds:
         if row_spans is None or k_spans is None or batch_spans is None:
             return None
         boxes = Boxes.find(row_spans, k_spans, batch_spans, (), (rows.size, k.size), stored.size)
-        return Feed(traffic.tma_load(form, rows, k, boxes)) if boxes and self._can_multiply(boxes) else None
+        return traffic.tma_load(form, rows, k, boxes) if boxes and self._can_multiply(boxes) else None
 
-    def _packed(self, role: Role, rows: Tiling, k: Tiling) -> Feed | None:
+    def _packed(self, role: Role, rows: Tiling, k: Tiling) -> tuple[traffic.Load, Packing] | None:
         family, form = self._family, self._family.form(role)
         # A gather would read the padding at the end of a line, which is harmless in a row but not in K.
         k_major = family.has_tma and (family.k_major_only or Packing.suits_k_major(role, rows, k))
@@ -58,7 +63,7 @@ class Feeds:
             return None
         if not family.has_tma:
             in_words = rows.axes and rows.axes[0].tile * form.dtype.size % WORD_BYTES == 0
-            return Feed(traffic.packed_gather_load(form, rows, k), packing, packing.bytes) if in_words else None
+            return (traffic.packed_gather_load(form, rows, k), packing) if in_words else None
         boxes = Boxes.find(*packing.spans(), (rows.size, k.size), form.dtype.size)
         if not (boxes and self._can_multiply(boxes)):
             return None
@@ -66,7 +71,7 @@ class Feeds:
             return None
         if role == "b" and family.sum.kind == "complex" and boxes.k_major and boxes.slab_elements < k.size:
             return None  # the rows of one plane must run on into the next
-        return Feed(traffic.tma_load(form, rows, k, boxes), packing, packing.bytes)
+        return traffic.tma_load(form, rows, k, boxes), packing
 
     def _can_multiply(self, boxes: Boxes) -> bool:
         return boxes.k_major or not self._family.k_major_only

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 
-from ...problem import Element, Mode, Role
+from ...problem import Element, Mode, Modes, Role
 from ..launch import Launch, Places
 from . import copying
 from .family import Form
@@ -54,7 +54,7 @@ class Packing:
 
     @property
     def bytes(self) -> int:
-        return self.elements * self.form.planes * self.form.dtype.size
+        return self.elements * self.form.size
 
     def spans(self) -> tuple[Spans, Spans, Spans, Spans]:
         """Of the rows, K, the batch and the planes."""
@@ -74,9 +74,13 @@ class Packing:
                 stride *= mode.extent
         return strides
 
+    @property
+    def modes(self) -> Modes:
+        """With the operand's strides as A's and the copy's as D's."""
+        return tuple(Mode(mode.label, mode.extent, a=mode.stride(self.role), d=d) for mode, d in self.strides().items())
+
     def launch(self, source: Element, places: Places) -> Launch:
-        strides = self.strides().items()
-        modes = tuple(Mode(mode.label, mode.extent, a=mode.stride(self.role), d=stride) for mode, stride in strides)
+        modes = self.modes
         padded, planes = modes[: len(self._placed[0][0].modes)], self.form.planes
         target = Element(self.form.dtype)
         return copying.launch(modes, source, target, places, planes=planes, plane_stride=self.elements, padded=padded)

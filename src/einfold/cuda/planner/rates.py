@@ -1,28 +1,31 @@
 """The cost model's constants, in cycles of one multiprocessor unless named otherwise.
 
-They are a least-squares fit to the times of many designs on an H100 SXM, not hardware figures.
+Most come from a least-squares fit to the times of some 800 designs on an H100 SXM. They are not hardware figures.
 """
 
 CLOCK = 1.7e9
-LAUNCH_SECONDS, EXTRA_LAUNCH_SECONDS = 4e-6, 2e-6
-OVERLAP = 4.0  # the norm that combines things that go on at once
-IDLE_SHARE = 0.8  # of a last wave's idle time: the rest comes back as a higher clock
+LAUNCH_SECONDS, EXTRA_LAUNCH_SECONDS = 4e-6, 2.6e-6
+OVERLAP = 3.6  # the norm that combines things that go on at once
+IDLE_SHARE = 0.83  # of a last wave's idle time: the rest comes back as a higher clock
+RAGGED_DRAG = 1.3  # ragged tiles run at another pace, so blocks drift apart and stop sharing operands in L2
 
 # Between L2 and a multiprocessor.
-LOAD_PER_BYTE, PER_TMA_RUN, PER_GATHERED_RUN = 1 / 45, 2.0, 1.5
-STORE_PER_BYTE, PER_STORED_RUN, PER_PART_SECTOR = 1 / 24, 3.0, 6.0
-LOAD_LATENCY = 1200.0
+LOAD_PER_BYTE, PER_TMA_RUN, PER_GATHERED_RUN = 0.018, 1.7, 2.0
+STORE_PER_BYTE, PER_STORED_RUN, PER_PART_SECTOR = 0.042, 3.0, 5.0
+LOAD_LATENCY = 1500.0
 
 # Instructions.
-PER_BOX, PER_BOX_LINE = 40.0, 0.5
-PER_ASYNC_COPY, PER_NARROW_COPY, PER_REGISTER_COPY, PER_CONVERSION = 10.0, 10.0, 40.0, 6.0
-PER_STORE, PER_CHUNK, PER_STAGED_BYTE = 16.0, 200.0, 0.01
-PER_STAGE, LEAST_PER_STAGE, PER_TILE, LEAST_PER_TILE = 20.0, 250.0, 300.0, 1200.0
+PER_BOX, PER_BOX_LINE, PER_CUT_LINE = 25.0, 0.32, 7.0
+PER_ASYNC_COPY, PER_NARROW_COPY, PER_REGISTER_COPY, PER_CONVERSION = 14.0, 9.7, 40.0, 6.0
+PER_STORE, PER_CHUNK, PER_STAGED_BYTE = 12.0, 90.0, 0.013
+PER_STAGE, LEAST_PER_STAGE, PER_TILE, LEAST_PER_TILE = 16.0, 390.0, 480.0, 2000.0
 
-# Loads slow the tensor cores by this share of their own time: they draw on the same power and shared memory.
-FABRIC_DRAG, GATHER_DRAG = 0.05, 0.1
-WGMMA_PACE, WGMMA_READ_DRAG, MMA_PACE, MMA_READ_DRAG, WIDENING_DRAG, PROMOTION_DRAG = 0.92, 0.15, 1.0, 0.09, 0.1, 0.25
+# Tensor cores. A drag is the share of something's time by which it slows them, through power or shared memory.
+WGMMA_PER_INSTRUCTION, WGMMA_PER_COLUMN, MMA_PACE = 12.0, 0.44, 0.932
+FABRIC_DRAG, WGMMA_GATHER_DRAG, MMA_GATHER_DRAG = 0.03, 1.0, 0.055
+MMA_READ_DRAG, WIDENING_DRAG, PROMOTION_DRAG = 0.053, 0.13, 0.15
 
 # DRAM takes this many bytes' time extra for each run, and more when the run is carried on only much later.
-LOAD_RUN_BYTES, STORE_RUN_BYTES, LATE_LOAD_RUN_BYTES, LATE_STORE_RUN_BYTES = 4.0, 8.0, 16.0, 64.0
-COPY_SHARE, REDUCTION_SHARE = 0.85, 0.6  # of the bandwidth
+ROW_RUN_BYTES, K_RUN_BYTES, STORE_RUN_BYTES = 3.3, 8.5, 18.0
+LATE_LOAD_RUN_BYTES, LATE_STORE_RUN_BYTES = 96.0, 120.0
+COPY_SHARE, REDUCTION_SHARE = 0.92, 0.63  # of the bandwidth

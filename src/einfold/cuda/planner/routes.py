@@ -13,7 +13,7 @@ from ..launch import Place, Schedule
 from . import copying, general, mma, params, rates, tiled, wgmma
 from .constraints import Constraints
 from .design import WORKSPACE_ALIGNMENT, Design
-from .family import Family
+from .family import Family, Form
 from .search import Side, best_design
 from .tiling import by_stride, round_up
 
@@ -114,13 +114,13 @@ def _through_copy_of_result(problem: Problem, gpu: Gpu, config: Config, limit: f
     staged = replace(problem.with_modes(modes), d=Element(problem.d.dtype)).fused(
         apart=dict(config.tile_by_label or ())
     )
-    seconds = copying.seconds(2 * copy_bytes)
+    unpacked = tuple(Mode(mode.label, mode.extent, a=modes[mode].d, d=mode.d) for mode in order)
+    seconds = copying.seconds(unpacked, problem.d.dtype, Form(problem.d.dtype))
     room = limit if limit == inf else (limit - copy_bytes) // WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
     if not (route := _direct(staged, gpu, config, room, to_beat - seconds)):
         return None
     first = route.schedule
     copy = Place("workspace", round_up(first.workspace_size, WORKSPACE_ALIGNMENT))
-    unpacked = tuple(Mode(mode.label, mode.extent, a=modes[mode].d, d=mode.d) for mode in order)
     launches = (
         *(launch.moving(Place("d"), copy) for launch in first.launches),
         copying.launch(unpacked, staged.d, problem.d, {"a": copy, "d": Place("d")}),

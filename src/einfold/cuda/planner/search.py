@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
-from math import inf
+from math import inf, lcm
 from typing import NamedTuple
 
 from ...problem import Element, Problem, Role
@@ -17,7 +17,8 @@ from .family import Family
 from .feeds import Feed, Feeds
 from .tiling import WORD_BYTES, Tiling, by_stride, ceil_div
 
-_ENOUGH_OUTLINES = 8
+_ENOUGH_OUTLINES = 10
+_WORTH_A_TRY = 0.99
 
 
 class Outline(NamedTuple):
@@ -45,7 +46,7 @@ def best_design(sides: Sequence["Side"], to_beat: float = inf) -> Scored:
     """Outlines are tried in order of hope, until the best design so far beats the hope of the next."""
     best, tried = Scored(to_beat, None), Counter[tuple[bool, ...]]()
     for hope, outline in outlines(sides):
-        if hope >= best.seconds:
+        if hope >= best.seconds * _WORTH_A_TRY:
             break
         packed = outline.packs[:: -1 if outline.side.swapped else 1]
         if tried[packed] < _ENOUGH_OUTLINES:
@@ -159,7 +160,7 @@ class Side:
             tables,
             rows,
             columns,
-            family.column_step(rows, columns),
+            lcm(family.column_step(rows, columns), (store.lines_are_rows and store.run_positions) or 1),
             epilogue.staged_size,
             store.lines_are_rows,
             config.stages,

@@ -1,7 +1,7 @@
 """How a group of modes is cut into tiles, and what a tile looks like in memory."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil, gcd, prod
 from typing import NamedTuple
@@ -34,9 +34,12 @@ class Axis(NamedTuple):
         return ceil_div(self.extent, self.tile)
 
 
-class Run(NamedTuple):
-    length: float
-    lag: int  # how many tiles later the run is carried on
+class Reach(NamedTuple):
+    """How much of a mode one tile covers, and how many tiles later the next part of it comes."""
+
+    covered: float
+    extent: int
+    lag: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,7 @@ class Tiling:
 
     axes: tuple[Axis, ...]
     size: int
+    _reaches: dict[tuple[Role, int], dict[int, Reach]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, size: int, *axes: tuple[Iterable[Mode], int]) -> "Tiling":
@@ -69,24 +73,29 @@ class Tiling:
     def with_modes(self, replacements: Mapping[Mode, Mode]) -> "Tiling":
         return Tiling.of(self.size, *((map(replacements.__getitem__, modes), tile) for modes, tile in self.axes))
 
-    def run(self, role: Role, window: int, stride: int = 1) -> Run:
-        """The run, of elements `stride` apart in the tensor, among `window` neighbouring positions."""
-        covered: dict[int, tuple[float, int, int]] = {}
-        lag = 1
-        for axis in self.axes:
-            left: float = min(axis.tile, window)
-            window = max(window // axis.tile, 1)
-            for mode in axis.modes:
-                covered[abs(mode.stride(role))] = max(min(left, mode.extent), 1), mode.extent, lag
-                lag *= ceil(mode.extent / max(left, 1))
-                left /= mode.extent
-        length, lag = 1.0, 1
-        while step := covered.pop(stride, None):
-            count, extent, lag = step
-            length, stride = length * count, stride * extent
-            if count < extent:
+    def reaches(self, role: Role, window: int) -> dict[int, Reach]:
+        """By each mode's stride in the tensor, for `window` neighbouring positions."""
+        key = role, min(window, self.size)
+        if key not in self._reaches:
+            found, lag = {}, 1
+            for axis in self.axes:
+                left: float = min(axis.tile, window)
+                window = max(window // axis.tile, 1)
+                for mode in axis.modes:
+                    found[abs(mode.stride(role))] = Reach(max(min(left, mode.extent), 1), mode.extent, lag)
+                    lag *= ceil(mode.extent / max(left, 1))
+                    left /= mode.extent
+            self._reaches[key] = found
+        return self._reaches[key]
+
+    def run(self, role: Role, window: int, stride: int = 1) -> float:
+        """How many of `window` neighbouring positions lie evenly `stride` apart in the tensor."""
+        reaches, length = self.reaches(role, window), 1.0
+        while reach := reaches.get(stride):
+            length, stride = length * reach.covered, stride * reach.extent
+            if reach.covered < reach.extent:
                 break
-        return Run(length, lag)
+        return length
 
     def word(self, role: Role, problem: Problem) -> int:
         """The most neighbouring positions that are always one aligned word of the tensor."""

@@ -1,6 +1,6 @@
 """How one tile is loaded or stored, and what that costs a multiprocessor."""
 
-from math import gcd, log2
+from math import ceil, gcd, log2
 from typing import NamedTuple
 
 from ...dtypes import DType
@@ -8,10 +8,10 @@ from ...problem import Problem, Role, size
 from . import rates
 from .family import Family, Form, SharedTile
 from .params import MAX_ROW_DIGITS
-from .tiling import WORD_BYTES, Run, Tiling, contiguous_prefix
+from .tiling import WORD_BYTES, Tiling, contiguous_prefix
 from .tma import WIDEST_SWIZZLE, Boxes
 
-WARP, SECTOR_BYTES = 32, 32
+WARP, SECTOR_BYTES, _PAGE_BYTES = 32, 32, 2048
 
 
 class Load(NamedTuple):
@@ -19,7 +19,6 @@ class Load(NamedTuple):
     boxes: Boxes | None  # None for a gather
     source: DType  # in global memory
     word_bytes: int
-    dram_factor: float
     fabric_cycles: float  # between L2 and the multiprocessor
     issue_cycles: float
 
@@ -39,25 +38,38 @@ def _fabric_cycles(total_bytes: float, run_bytes: float, word_bytes: int, per_by
     return total_bytes / run_bytes * max(touched * per_byte, per_run)
 
 
-def _dram_factor(run: Run, element_size: int, overhead: float, late_overhead: float) -> float:
-    lateness = min(log2(run.lag) / 5, 1) ** 2
-    return 1 + (overhead + lateness * late_overhead) / (run.length * element_size)
+def _dram_factor(
+    first: Tiling, second: Tiling, role: Role, element_size: int, overhead: float, late_overhead: float
+) -> float:
+    """A tile's runs break off along the tensor's inner modes. L2 mends a break if the rest follows soon."""
+    reaches = first.reaches(role, first.size) | second.reaches(role, second.size)
+    extra, stride = 0.0, 1
+    while (reach := reaches.get(stride)) and stride * element_size < _PAGE_BYTES:
+        if reach.covered < reach.extent:
+            lateness = min(log2(reach.lag) / 5, 1) ** 2
+            extra, overhead = extra + (overhead + lateness * late_overhead) / (stride * reach.covered), 0
+        stride *= reach.extent
+    return 1 + (extra + overhead / stride) / element_size
 
 
-def _load_factor(run: Run, element_size: int) -> float:
-    return _dram_factor(run, element_size, rates.LOAD_RUN_BYTES, rates.LATE_LOAD_RUN_BYTES)
+def dram_load_factor(problem: Problem, role: Role, rows: Tiling, k: Tiling) -> float:
+    # Other blocks carry on a run along the rows at the same time. Along K it waits for this block's next stage.
+    overhead = rates.K_RUN_BYTES if 1 in k.reaches(role, k.size) else rates.ROW_RUN_BYTES
+    return _dram_factor(rows, k, role, problem.dtype(role).size, overhead, rates.LATE_LOAD_RUN_BYTES)
 
 
 def tma_load(form: Form, rows: Tiling, k: Tiling, boxes: Boxes) -> Load:
-    run, each = boxes.run_elements, form.dtype.size * form.planes
+    run, each = boxes.run_elements, form.size
     request_bytes = min(run * form.dtype.size, boxes.width)
     # A line that is partly past the edge takes as long as a whole one.
     along, across = (k, rows) if boxes.k_major else (rows, k)
     lines = along.filled * across.used * each / boxes.width
     fabric = _fabric_cycles(lines * request_bytes, request_bytes, WORD_BYTES, rates.LOAD_PER_BYTE, rates.PER_TMA_RUN)
     issue = boxes.count * rates.PER_BOX + rows.filled * k.filled * each / boxes.width * rates.PER_BOX_LINE
+    if boxes.along[0].extent % boxes.slab_elements:
+        issue += across.used * form.planes / ceil(boxes.along[0].extent / boxes.along[0].tile) * rates.PER_CUT_LINE
     tile = SharedTile(form, rows.size, k.size, boxes.k_major, boxes.width)
-    return Load(tile, boxes, form.dtype, WORD_BYTES, _load_factor(Run(run, 1), form.dtype.size), fabric, issue)
+    return Load(tile, boxes, form.dtype, WORD_BYTES, fabric, issue)
 
 
 def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: Family) -> Load:
@@ -65,9 +77,7 @@ def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: F
 
     def along(line: Tiling, k_major: bool) -> Load:
         word = gcd(line.word(role, problem), line.size, WORD_BYTES // form.dtype.size)
-        return _gather(
-            form, source, rows, k, k_major, word, line.run(role, WARP * word).length, line.run(role, line.size)
-        )
+        return _gather(form, source, rows, k, k_major, word, line.run(role, WARP * word))
 
     ways = [along(k, True)] if family.k_major_only else [along(k, True), along(rows, False)]
     return min(ways, key=lambda load: load.fabric_cycles + load.issue_cycles)
@@ -76,12 +86,10 @@ def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: F
 def packed_gather_load(form: Form, rows: Tiling, k: Tiling) -> Load:
     """From a copy that is contiguous along the rows, in whole words."""
     run = min(rows.axes[0].tile, rows.axes[0].extent)
-    return _gather(form, form.dtype, rows, k, False, WORD_BYTES // form.dtype.size, run, Run(run, 1))
+    return _gather(form, form.dtype, rows, k, False, WORD_BYTES // form.dtype.size, run)
 
 
-def _gather(
-    form: Form, source: DType, rows: Tiling, k: Tiling, k_major: bool, word: int, run_in_warp: float, run: Run
-) -> Load:
+def _gather(form: Form, source: DType, rows: Tiling, k: Tiling, k_major: bool, word: int, run_in_warp: float) -> Load:
     word_bytes, total_bytes = word * source.size, rows.used * k.used * source.size
     width = gcd((k if k_major else rows).size * form.dtype.size, WIDEST_SWIZZLE)
     fabric = _fabric_cycles(
@@ -92,27 +100,29 @@ def _gather(
     else:
         per_copy = rates.PER_ASYNC_COPY if word_bytes == WORD_BYTES else rates.PER_NARROW_COPY
     tile, issue = SharedTile(form, rows.size, k.size, k_major, width), rows.size * k.size / word / WARP * per_copy
-    return Load(tile, None, source, word_bytes, _load_factor(run, source.size), fabric, issue)
+    return Load(tile, None, source, word_bytes, fabric, issue)
 
 
 def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = None) -> Store:
     """The cheaper way to stage and store a tile, unless `lines_are_rows` says which."""
     each = problem.d.dtype.size
 
+    factor = _dram_factor(m, n, "d", each, rates.STORE_RUN_BYTES, rates.LATE_STORE_RUN_BYTES)
+
     def along(line: Tiling, across: Tiling, lines_are_rows: bool) -> Store:
-        word, run_positions = line.word("d", problem), None
-        run = Run(line.run("d", line.size).length, (n if lines_are_rows else m).run("d", line.size).lag)
+        word, run, run_positions = line.word("d", problem), line.run("d", line.size), None
         if line.axes and line.axes[0].modes[0].d == 1:
             whole = size(contiguous_prefix(line.axes[0].modes, "d"))
             onward = across.run("d", across.size, stride=whole)
-            if run.length == whole <= WARP * word and line.axes[0].tile % whole == 0 and onward.length > 1:
-                run, run_positions = Run(whole * onward.length, onward.lag), whole
-        run_bytes, total_bytes = run.length * each, m.used * n.used * each
+            # Columns are staged a chunk at a time, and chunks must not cut the runs.
+            is_uncut = line.axes[0].tile % whole == 0 and not (lines_are_rows and line.size % whole)
+            if run == whole <= WARP * word and is_uncut and onward > 1:
+                run, run_positions = whole * onward, whole
+        run_bytes, total_bytes = run * each, m.used * n.used * each
         fabric = _fabric_cycles(total_bytes, run_bytes, word * each, rates.STORE_PER_BYTE, rates.PER_STORED_RUN)
         if run_bytes % SECTOR_BYTES:
             fabric += total_bytes / run_bytes * rates.PER_PART_SECTOR
         cycles = max(fabric, m.size * n.size / word / WARP * rates.PER_STORE)
-        factor = _dram_factor(run, each, rates.STORE_RUN_BYTES, rates.LATE_STORE_RUN_BYTES)
         return Store(lines_are_rows, m if lines_are_rows else line, word, run_positions, factor, cycles)
 
     reordered = m.in_order_of("d") if sum(axis.tile > 1 for axis in m.axes) <= MAX_ROW_DIGITS else m

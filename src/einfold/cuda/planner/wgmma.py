@@ -41,9 +41,8 @@ class Wgmma(Family):
 
     def cycles(self, rows: int, columns: int, depth: int) -> float:
         columns *= self._parts
-        arithmetic, shared_reads = columns / 2, (64 + columns) / 4
         products = depth * self.a.dtype.size // _STEP_BYTES * self._parts * (6 if self.splits_operands else 1)
-        each = max(arithmetic + rates.WGMMA_READ_DRAG * shared_reads, shared_reads) * rates.WGMMA_PACE
+        each = rates.WGMMA_PER_INSTRUCTION + columns * rates.WGMMA_PER_COLUMN
         return rows // 64 * (products * each + self.promotes * columns * rates.PROMOTION_DRAG)
 
     def _plane_bytes(self, tile: SharedTile) -> int:
