@@ -74,7 +74,8 @@ class Constraints:
         return [shape for shape in shapes if not any(covers(shape, other) for other in shapes if other != shape)]
 
     def depths(self, family: Family) -> list[int]:
-        return [depth for depth in family.depths if self._admits(depth, 2)]
+        depths = [depth for depth in family.depths if self._admits(depth, 2)]
+        return sorted(depths)[:1] if self.tile[2] else depths
 
     def tilings(self, modes: Modes, positions: int, roles: tuple[Role, Role]) -> list[Tiling]:
         if not any(mode.label in self.by_label for mode in modes):

@@ -7,7 +7,7 @@ from itertools import product
 from math import inf, lcm
 from typing import NamedTuple
 
-from ...problem import Element, Problem, Role
+from ...problem import ROLES, Element, Problem, Role
 from ..gpu import Gpu
 from . import cost, params, shared_memory, traffic
 from .constraints import Constraints
@@ -61,10 +61,14 @@ def outlines(sides: Sequence["Side"]) -> list[tuple[float, Outline]]:
     for side in sides:
         problem, family = side.problem, side.family
         may_pack = (False, True) if side.may_pack else (False,)
+        a_copy, b_copy = (
+            problem.sizes[role] // problem.dtype(role).size * family.form(role).size for role in ROLES[:2]
+        )
         packings = {
             (a, b): a * cost.pack_seconds(problem, "a", family) + b * cost.pack_seconds(problem, "b", family)
             for a, b in product(may_pack, may_pack)
             if (a and b) or not family.splits_operands
+            if a * a_copy + b * b_copy <= side.constraints.workspace_limit
         }
         for rows, columns in side.constraints.shapes(family):
             hope = cost.hope(problem, family, rows, columns, side.gpu)
