@@ -15,7 +15,7 @@ TESTS = [
     "test_epilogue.py::test_complex_scalars_and_c",
     "test_workspace_passes.py::test_packing_and_split_k_share_the_workspace",
     "test_wgmma_types.py::test_without_workspace_a_gather_transposes_to_k_major",
-    "test_bf16_pieces.py::test_batches_and_interleaved_modes",
+    "test_bf16_pieces.py::test_conjugates",
     "test_scales.py::test_each_input_has_a_type_and_strides_of_its_own",
     "test_general_kernel.py::test_one_operand",
 ]

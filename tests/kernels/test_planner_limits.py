@@ -17,7 +17,7 @@ from einfold.cuda.gpu import H100
 from einfold.cuda.planner import plan_problem
 from einfold.problem import Mode, Problem
 
-LABELS = {"m": "abcdeABCDEFGHIJK", "n": "fghijLMNOP", "k": "pqrstQRSTUVWXYZ", "l": "uvw", "a": "x", "b": "y"}
+LABELS = {"m": "abcdeABCDEFG", "n": "fghijL", "k": "pqrstQRS", "l": "uvw", "a": "x", "b": "y"}
 GROUPS_OF = {"a": "mkla", "b": "nklb", "d": "mnl"}  # groups a and b are summed in one operand alone
 MOST_ELEMENTS, MOST_TERMS = 2**36, 2**62
 

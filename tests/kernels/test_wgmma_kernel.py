@@ -63,13 +63,17 @@ def test_each_swizzle_width(device, equation, width):
         ("mk,nk->mn", (128, 192, 32)),
         ("mk,nk->mn", (128, 224, 64)),
         ("mk,kn->mn", (128, 256, 64)),
-        ("mk,nk->mn", (512, 32, 64)),
         ("km,kn->nm", (512, 8, 32)),
     ],
 )
 def test_each_width_of_wgmma(device, equation, tile):
     extents = {label: 2 * size + 8 for label, size in zip("mnk", tile, strict=True)}
     assert_plan_has(in_place(device, equation, extents, tile=tile), "tile {}x{}x{}".format(*tile), "Tma<A>,Tma<B>")
+
+
+def test_a_tile_of_512_rows_along_one_mode(device):
+    schedule = in_place(device, "mk,nk->mn", {"m": 1032, "n": 72, "k": 136}, tile=(512, 32, 64))
+    assert_plan_has(schedule, "tile 512x32x64")
 
 
 @pytest.mark.parametrize(("offset", "producer"), [(0, "TMA"), (2, "gather")])

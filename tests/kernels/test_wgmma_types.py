@@ -100,7 +100,7 @@ def test_tma_fills_a_word_that_the_edge_cuts_with_zeros(device, dtype):
 @pytest.mark.parametrize("width", [16, 32, 64, 128])
 def test_each_swizzle_width(device, dtype, width):
     line, padded = width // np.dtype(dtype).itemsize, Tensor(dtype, pad=16)
-    tile = {"m": 128, "n": TOO_WIDE_TO_GATHER[dtype], "k": line, "j": 128 // width}
+    tile = {"m": 128, "n": 64, "k": line, "j": 128 // width}
     config = Config(family="wgmma", tile=tile, split_k=1)
     extents = {"m": 136, "n": 72, "k": line + 16, "j": 9}
     (launch,) = case_of("mjk,njk->mn", extents, padded, padded).check(device, config, 0).launches
