@@ -69,7 +69,7 @@ def _with_progress(console: Console, cases: Sequence[Case]) -> Generator[Case, N
 
 def _explain_recording(report: Report, recording: Recording, results: Sequence[Result]) -> None:
     report.say("* cuTENSOR was not run. Its time is a recorded one, scaled by torch's time now over torch's time then.")
-    if doubtful := sum(result.passed and not recording.holds_for(result) for result in results):
+    if doubtful := sum(result.passed and recording.has_drifted(result) for result in results):
         report.say(
             f"! In {doubtful} of the cases torch is not within {MAX_DRIFT:.0%} of a recorded time. "
             "Find out why before quoting a mean that includes them.",

@@ -47,9 +47,8 @@ class Recording:
         then = self._times_of(result)
         return result.peers["torch"] / then.torch - 1 if then and "torch" in result.peers else None
 
-    def holds_for(self, result: Result) -> bool:
-        drift = self.drift(result)
-        return drift is not None and abs(drift) <= MAX_DRIFT
+    def has_drifted(self, result: Result) -> bool:
+        return abs(self.drift(result) or 0) > MAX_DRIFT
 
     def applied_to(self, result: Result) -> Result:
         """Add cuTENSOR as a peer: its recorded time, scaled as torch's has changed."""
@@ -58,7 +57,7 @@ class Recording:
         then, drift = self._times_of(result), self.drift(result)
         if then is None or drift is None:
             return replace(result, notes=(*result.notes, "no recorded time applies"))
-        flags = () if self.holds_for(result) else (f"torch is {drift:+.0%} off its recorded time",)
+        flags = (f"torch is {drift:+.0%} off its recorded time",) if self.has_drifted(result) else ()
         return replace(result, peers={**result.peers, PEER: then.cutensor * (1 + drift)}, notes=result.notes + flags)
 
     def _times_of(self, result: Result) -> Times | None:
