@@ -10,6 +10,7 @@ from . import general, rates, routes, streaming
 
 _MOST_TERMS = 2**62
 _GENERAL_HANDICAP = 3  # its estimate is rough, so it has to win by a wide margin
+_TILED_MUST_REACH = 0.95  # of the best time so far: streaming kernels come closer to the bandwidth than estimated
 
 
 def plan_problem(
@@ -31,8 +32,8 @@ def plan_problem(
     may_stream = not config.shapes_tiles and config.family in (None, "streaming")
     if may_stream and (streamed := streaming.plan(problem, gpu, config, limit)) and streamed[0] < seconds:
         seconds, best = streamed
-    if tiled := routes.best_tiled(problem, gpu, config, limit, seconds):
-        seconds, best = tiled
+    if tiled := routes.best_tiled(problem, gpu, config, limit, seconds * _TILED_MUST_REACH):
+        best = tiled.schedule
     if best:
         return best
     if is_general_allowed:

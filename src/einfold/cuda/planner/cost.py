@@ -27,6 +27,7 @@ def seconds(design: Design, gpu: Gpu) -> float:
     if design.slices > 1:
         total += rates.EXTRA_LAUNCH_SECONDS + (result_bytes + sizes["d"]) / (rates.REDUCTION_SHARE * BANDWIDTH)
     total += overlapped(_cycles_on_chip(design, gpu) / rates.CLOCK, dram_bytes / BANDWIDTH)
+    total *= _novelty(problem, design.family, design.n.size, design.k.size)
     return total * (1.005 if design.cluster_size > 1 else 1)  # a tie goes to the simpler launch
 
 
@@ -46,7 +47,7 @@ def _stage_cycles(design: Design) -> float:
         ragged = 2 - design.m.used / design.m.filled - design.n.used / design.n.filled
         products += rates.RAGGED_DRAG * min(ragged, 0.05) * fabric
     # A stage is filled, waits, is used, and with wgmma is held until the next is under way.
-    round_trip = rates.LOAD_LATENCY + fabric + products * (1.5 if design.family.has_tma else 1)
+    round_trip = rates.LOAD_LATENCY + fabric + products * (1 + rates.WGMMA_HOLD * design.family.has_tma)
     return max(overlapped(products, fabric, boxes + copies, rates.LEAST_PER_STAGE), round_trip / design.shared.stages)
 
 
@@ -65,8 +66,20 @@ def _cycles_on_chip(design: Design, gpu: Gpu) -> float:
     return (waves - 1) * overlapped(mainloop, store, rates.LEAST_PER_TILE) + mainloop + store
 
 
+def copy_bytes(problem: Problem, role: Role, family: Family) -> int:
+    """Of an operand's packed copy, without padding."""
+    return problem.sizes[role] // problem.dtype(role).size * family.form(role).size
+
+
 def pack_seconds(problem: Problem, role: Role, family: Family) -> float:
-    return copying.ideal_seconds(problem.sizes[role] * (1 + family.form(role).size / problem.dtype(role).size))
+    return copying.ideal_seconds(problem.sizes[role] + copy_bytes(problem, role, family))
+
+
+def _novelty(problem: Problem, family: Family, columns: int, depth: int) -> float:
+    """Unless it fits a short group, an unusual tile must earn its compile, so that like problems share a kernel."""
+    odd_width = columns & (columns - 1) and size(problem.n) > 4 * columns
+    odd_depth = depth != family.depths[0] and size(problem.k) > 256
+    return (1.02 if odd_width else 1) * (1.01 if odd_depth else 1)
 
 
 def hope(problem: Problem, family: Family, rows: int, columns: int, gpu: Gpu) -> float:
@@ -79,4 +92,5 @@ def hope(problem: Problem, family: Family, rows: int, columns: int, gpu: Gpu) ->
     k_tiles = size(problem.k) / depth
     tile = max(k_tiles * stage + rates.PER_TILE, rates.LEAST_PER_TILE)
     share = max(tiles / gpu.multiprocessors, min(1, 8 / k_tiles))
-    return rates.LAUNCH_SECONDS + overlapped(share * tile / rates.CLOCK, problem.bytes / BANDWIDTH)
+    total = rates.LAUNCH_SECONDS + overlapped(share * tile / rates.CLOCK, problem.bytes / BANDWIDTH)
+    return total * _novelty(problem, family, columns, depth)

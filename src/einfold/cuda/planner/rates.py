@@ -12,7 +12,7 @@ RAGGED_DRAG = 1.3  # ragged tiles run at another pace, so blocks drift apart and
 # Between L2 and a multiprocessor.
 LOAD_PER_BYTE, PER_TMA_RUN, PER_GATHERED_RUN = 0.018, 1.7, 2.0
 STORE_PER_BYTE, PER_STORED_RUN, PER_PART_SECTOR = 0.042, 3.0, 5.0
-LOAD_LATENCY = 1500.0
+LOAD_LATENCY, WGMMA_HOLD = 1200.0, 0.3
 
 # Instructions.
 PER_BOX, PER_BOX_LINE, PER_CUT_LINE = 25.0, 0.32, 7.0
@@ -27,5 +27,5 @@ MMA_READ_DRAG, WIDENING_DRAG, PROMOTION_DRAG = 0.053, 0.13, 0.15
 
 # DRAM takes this many bytes' time extra for each run, and more when the run is carried on only much later.
 ROW_RUN_BYTES, K_RUN_BYTES, STORE_RUN_BYTES = 3.3, 8.5, 18.0
-LATE_LOAD_RUN_BYTES, LATE_STORE_RUN_BYTES = 96.0, 120.0
+LATE_LOAD_RUN_BYTES, LATE_STORE_RUN_BYTES, LATENESS_POWER = 96.0, 120.0, 3.0
 COPY_SHARE, REDUCTION_SHARE = 0.92, 0.63  # of the bandwidth

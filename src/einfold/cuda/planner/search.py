@@ -1,8 +1,8 @@
 """The search for the design with the least cost."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from math import inf, lcm
 from typing import NamedTuple
@@ -17,7 +17,8 @@ from .family import Family
 from .feeds import Feed, Feeds
 from .tiling import WORD_BYTES, Tiling, by_stride, ceil_div
 
-_ENOUGH_OUTLINES = 10
+# For each choice of what to pack, the search stops at so many outlines, or at so many designs weighed.
+_ENOUGH_OUTLINES, _ENOUGH_DESIGNS = 10, 700
 _WORTH_A_TRY = 0.99
 
 
@@ -44,15 +45,17 @@ def _seconds(scored: Scored) -> float:
 
 def best_design(sides: Sequence["Side"], to_beat: float = inf) -> Scored:
     """Outlines are tried in order of hope, until the best design so far beats the hope of the next."""
-    best, tried = Scored(to_beat, None), Counter[tuple[bool, ...]]()
+    best, effort = Scored(to_beat, None), defaultdict[tuple[bool, ...], float](float)
     for hope, outline in outlines(sides):
         if hope >= best.seconds * _WORTH_A_TRY:
             break
-        packed = outline.packs[:: -1 if outline.side.swapped else 1]
-        if tried[packed] < _ENOUGH_OUTLINES:
-            scored = outline.side.refine(outline)
+        side = outline.side
+        packed, weighed_before = outline.packs[:: -1 if side.swapped else 1], side.weighed
+        if effort[packed] < 1:
+            scored = side.refine(outline)
             best = min(best, scored, key=_seconds)
-            tried[packed] += scored.design is not None
+            if scored.design:
+                effort[packed] += max(1 / _ENOUGH_OUTLINES, (side.weighed - weighed_before) / _ENOUGH_DESIGNS)
     return best
 
 
@@ -61,9 +64,7 @@ def outlines(sides: Sequence["Side"]) -> list[tuple[float, Outline]]:
     for side in sides:
         problem, family = side.problem, side.family
         may_pack = (False, True) if side.may_pack else (False,)
-        a_copy, b_copy = (
-            problem.sizes[role] // problem.dtype(role).size * family.form(role).size for role in ROLES[:2]
-        )
+        a_copy, b_copy = (cost.copy_bytes(problem, role, family) for role in ROLES[:2])
         packings = {
             (a, b): a * cost.pack_seconds(problem, "a", family) + b * cost.pack_seconds(problem, "b", family)
             for a, b in product(may_pack, may_pack)
@@ -82,9 +83,10 @@ class Side:
     def __init__(self, problem: Problem, swapped: bool, family: Family, gpu: Gpu, constraints: Constraints) -> None:
         self.problem, self.swapped, self.family, self.gpu, self.constraints = problem, swapped, family, gpu, constraints
         self.batch = Tiling.of(1, (by_stride(problem.l, "d"), 1))
-        partial = problem.plain(Element(family.sum), family.sum)
-        self.epilogues = Epilogue.of(problem, family.sum), Epilogue.of(partial, family.sum)  # whole, and with split K
+        bare = problem.plain(Element(family.sum), family.sum)
+        self.epilogues = Epilogue.of(problem, family.sum), Epilogue.of(bare, family.sum)  # whole, and with split K
         self.may_pack = constraints.workspace_limit > 0
+        self.weighed = 0
         self.feeds = Feeds(problem, family, self.batch)
         self.store = cache(lambda m, n: traffic.store(problem, m, n))
         self.m_tilings = cache(lambda rows: constraints.tilings(problem.m, rows, ("a", "d")))
@@ -119,6 +121,7 @@ class Side:
 
     def _best_schedule(self, m: Tiling, n: Tiling, k: Tiling, packs: tuple[bool, bool], quickly: bool) -> Scored:
         best = _NOTHING
+        self.weighed += 1
         for design in self.designs(m, n, k, packs, quickly):
             unfit = not self._fits(design)
             if quickly or not unfit:
@@ -128,6 +131,7 @@ class Side:
     def designs(self, m: Tiling, n: Tiling, k: Tiling, packs: tuple[bool, bool], quickly: bool) -> Iterator[Design]:
         """The designs with these tilings: each cluster shape and number of slices, or only the likeliest."""
         a, b, store = self.feeds.find("a", m, k, packs[0]), self.feeds.find("b", n, k, packs[1]), self.store(m, n)
+        design = partial(Design, self.family, self.problem, self.swapped, m, n, k, self.batch, a, b)
         clusters = self.constraints.clusters(a.load, b.load, m.tiles, n.tiles)
         for cluster in clusters[-1:] if quickly else clusters:
             blocks = ceil_div(m.tiles, cluster[0]) * cluster[0] * ceil_div(n.tiles, cluster[1]) * cluster[1]
@@ -136,20 +140,7 @@ class Side:
                 if shared := self._shared_memory(a, b, store, epilogue):
                     if b_can_stay(n, self.batch, slices) and not self.constraints.config.stages:
                         shared = shared.in_laps_of(k.tiles)
-                    tilings = m, n, k, self.batch
-                    yield Design(
-                        self.family,
-                        self.problem,
-                        self.swapped,
-                        *tilings,
-                        a,
-                        b,
-                        store,
-                        epilogue,
-                        shared,
-                        cluster,
-                        slices,
-                    )
+                    yield design(store=store, epilogue=epilogue, shared=shared, cluster=cluster, slices=slices)
 
     def _shared_memory(
         self, a: Feed, b: Feed, store: traffic.Store, epilogue: Epilogue

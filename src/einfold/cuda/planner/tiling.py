@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...problem import Mode, Modes, Problem, Role, size
 
 WORD_BYTES = 16
+_MOST_PADDING = 1.6
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -142,7 +143,8 @@ def without(modes: Modes, taken: Modes) -> Modes:
 def tilings(modes: Modes, positions: int, roles: tuple[Role, Role]) -> list[Tiling]:
     """The ways worth weighing to fill a tile with modes that two tensors share."""
     distinct = {tiling.axes: tiling for tiling in _tilings(modes, positions, roles)}
-    return list(distinct.values())
+    fewest = min(tiling.tiles for tiling in distinct.values())
+    return [tiling for tiling in distinct.values() if tiling.tiles <= _MOST_PADDING * fewest]
 
 
 def _tilings(modes: Modes, positions: int, roles: tuple[Role, Role]) -> Iterator[Tiling]:

@@ -46,7 +46,7 @@ def _dram_factor(
     extra, stride = 0.0, 1
     while (reach := reaches.get(stride)) and stride * element_size < _PAGE_BYTES:
         if reach.covered < reach.extent:
-            lateness = min(log2(reach.lag) / 5, 1) ** 2
+            lateness = min(log2(reach.lag) / 5, 1) ** rates.LATENESS_POWER
             extra, overhead = extra + (overhead + lateness * late_overhead) / (stride * reach.covered), 0
         stride *= reach.extent
     return 1 + (extra + overhead / stride) / element_size
