@@ -6,6 +6,8 @@ INSTALLED := .venv/.installed
 CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13)
 # PyPI's builds of recent torch need a CUDA 13 driver.
 TORCH ?= $(if $(filter cu12,$(CUDA)),torch==2.10.0,torch==2.13.0)
+# The NVRTC that this torch brings, and that the tests' promise of no spilled registers was checked against.
+NVRTC ?= $(if $(filter cu12,$(CUDA)),nvidia-cuda-nvrtc-cu12,nvidia-cuda-nvrtc==13.0.*)
 
 .PHONY: run test lint
 
@@ -24,5 +26,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[dev,$(CUDA)]' '$(TORCH)'
+	$(BIN)/python -m pip install --editable '.[dev,$(CUDA)]' '$(TORCH)' '$(NVRTC)'
 	touch $@

@@ -16,7 +16,7 @@ TESTS = [
     "test_workspace_passes.py::test_packing_and_split_k_share_the_workspace",
     "test_wgmma_types.py::test_without_workspace_a_gather_transposes_to_k_major",
     "test_bf16_pieces.py::test_conjugates",
-    "test_scales.py::test_each_input_has_a_type_and_strides_of_its_own",
+    "test_fused_scales.py::test_each_input_has_a_type_and_strides_of_its_own",
     "test_general_kernel.py::test_one_operand",
 ]
 

@@ -34,7 +34,7 @@ struct GeneralParams {
 
 template <class ElementA, class ElementB, class Sum, class Output> struct General {
   using Params = GeneralParams;
-  static constexpr int LOG_THREADS = 8, THREADS = 1 << LOG_THREADS, BLOCKS_PER_SM = 4;
+  static constexpr int LOG_THREADS = 8, THREADS = 1 << LOG_THREADS, BLOCKS_PER_SM = 3;
 
   template <Role ROLE, class Element> DEVICE static Sum read(const Params& p, i64 offset) {
     return p.operands.read<ROLE, Element, Sum>(offset);

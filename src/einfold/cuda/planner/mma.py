@@ -98,7 +98,7 @@ def _family(
     # Only Hopper lets the consumers take registers from the other warps.
     most_sum_bytes = 2**17 if gpu.is_hopper and name != "fma" else 2**16
     if products == "HalfMma" and gpu.capability >= (10, 0):  # where ptxas would spill from the largest tiles
-        most_sum_bytes -= 2**13
+        most_sum_bytes -= 2**14
     shapes = tuple(
         (rows, columns)
         for rows, columns in _SHAPES
