@@ -7,9 +7,10 @@ import pytest
 from devices import OTHER_GPUS
 from harness import Case, assert_plan_has, templates_of
 from views import Tensor
+from virtual_code import ptx_of
 
 from einfold.config import Config
-from einfold.cuda import bindings, compiler
+from einfold.cuda import compiler
 from einfold.cuda.gpu import H100
 from einfold.errors import CudaError
 
@@ -34,21 +35,9 @@ def compile_cleanly(launch, architecture="sm_90a"):
     assert not re.search("warning|Performance Loss", log), log
 
 
-def ptx_of(launch, architecture):
-    nvrtc = bindings.module("nvrtc")
-    names, texts = ([text.encode() for text in each] for each in zip(*compiler.headers().items(), strict=True))
-    options = [option.encode() for option in compiler._options(architecture.replace("sm", "compute"))]
-    program = bindings.call(nvrtc.nvrtcCreateProgram, launch.source.encode(), b"test.cu", len(names), texts, names)
-    bindings.call(nvrtc.nvrtcCompileProgram, program, len(options), options)
-    ptx = bytearray(bindings.call(nvrtc.nvrtcGetPTXSize, program))
-    bindings.call(nvrtc.nvrtcGetPTX, program, ptx)
-    bindings.call(nvrtc.nvrtcDestroyProgram, program)
-    return ptx.decode()
-
-
 def assert_compiles_to(launch, instructions, architecture="sm_90a"):
     compile_cleanly(launch, architecture)
-    ptx = ptx_of(launch, architecture)
+    ptx = ptx_of(launch.source, architecture)
     assert [instruction for instruction in instructions if instruction not in ptx] == []
 
 

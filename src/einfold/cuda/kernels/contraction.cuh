@@ -29,7 +29,7 @@ struct Contraction {
     Tensors tensors;
     Scheduler scheduler;
     RingPlace stages;
-    u32 b_at;  // in a stage
+    u32 b_at;     // in a stage
     u32 b_stays;  // every stage holds the same tile of B on every lap, so it is loaded on the first only
     typename Mainloop::Params mainloop;
     typename Finish::Params epilogue;

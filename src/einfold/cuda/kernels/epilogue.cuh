@@ -24,10 +24,10 @@ struct EpilogueParams {
   RingPlace chunks, vectors;
   u32 varies_with_row;  // a bit for each Role
   u32 tables_at;
-  u32 word_elements;  // the widest aligned run that D's strides promise
+  u32 word_elements;                 // the widest aligned run that D's strides promise
   Divisor run_words, lines_at_once;  // neighbouring threads take so many words of a line, then of the next lines,
   u32 runs_at_once;                  // and only then go further along the lines
-  i64 slice_stride;  // between the partial results of split K
+  i64 slice_stride;                  // between the partial results of split K
   RowDigit row_digits[4];
 };
 

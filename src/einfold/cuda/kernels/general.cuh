@@ -27,7 +27,7 @@ struct GeneralParams {
   i64 slice_stride;
   Divisor slices;
   u32 kept_modes, all_modes;
-  u32 log_team;        // 2^log_team threads share the sum for one result
+  u32 log_team;          // 2^log_team threads share the sum for one result
   u32 team_is_adjacent;  // they are neighbours when the operands are contiguous along K
   WideMode modes[64];
 };

@@ -165,10 +165,10 @@ template <class T> DEVICE T exp(T x) { return ::exp(x); }
 template <class T> DEVICE T erfc(T x) { return ::erfc(x); }
 DEVICE float clamped_magnitude(float x, float most) { return fminf(fabsf(x), most); }
 
-#define OF_ONE_FLOAT(NAME, INSTRUCTION)        \
-  DEVICE float NAME(float x) {                 \
-    asm(INSTRUCTION ";" : "+f"(x));            \
-    return x;                                  \
+#define OF_ONE_FLOAT(NAME, INSTRUCTION) \
+  DEVICE float NAME(float x) {          \
+    asm(INSTRUCTION ";" : "+f"(x));     \
+    return x;                           \
   }
 OF_ONE_FLOAT(relu, "max.NaN.f32 %0, %0, 0f00000000")
 OF_ONE_FLOAT(rough_exp2, "ex2.approx.ftz.f32 %0, %0")
@@ -205,10 +205,10 @@ DEVICE void mma(double& d0, double& d1, double& d2, double& d3, const double (&a
 #endif
 }
 
-#define MMA(SHAPE, TYPE, BITS)                                                     \
-  asm volatile("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32"      \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
-               : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)                            \
+#define MMA(SHAPE, TYPE, BITS)                                                    \
+  asm volatile("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32"     \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)                           \
                : "r"(a[0] BITS), "r"(a[1] BITS), "r"(a[2] BITS), "r"(a[3] BITS), "r"(b[0] BITS), "r"(b[1] BITS))
 
 // The same in TF32.
@@ -224,7 +224,7 @@ template <class T> DEVICE void mma_of_halves(float (&d)[4], const u32 (&a)[4], c
 }
 
 // Four 8 x 8 matrices of 16-bit elements. Lane 8i + j gives line j of matrix i, and gets a pair of each matrix.
-#define LDMATRIX(TRANSPOSE)                                                               \
+#define LDMATRIX(TRANSPOSE)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANSPOSE ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(line)) : "memory")
 template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* line) {
@@ -283,17 +283,17 @@ template <bool A_K_MAJOR, bool B_K_MAJOR> struct HalfTail {
   static constexpr char TEXT[] = {',', '1', ',', '1', ',', '1' - A_K_MAJOR, ',', '1' - B_K_MAJOR, 0};
 };
 
-#define WGMMA(N, HEAD_AT, TAIL_AT, AS)                                                                    \
-  asm volatile("{ .reg .pred add; setp.ne.u32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N HEAD_AT  \
-               " {" REGISTERS_##N "}, %0, %1, add" TAIL_AT "; }"                                          \
+#define WGMMA(N, HEAD_AT, TAIL_AT, AS)                                                                  \
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N HEAD_AT \
+               " {" REGISTERS_##N "}, %0, %1, add" TAIL_AT "; }"                                        \
                : "+l"(a), "+l"(b), "+r"(add), SUMS_##N(AS) : "C"(Head<A, B>::TEXT), "C"(Tail::TEXT))
-#define WGMMA_OF_WIDTH(N, HEAD_AT, TAIL_AT)                              \
-  template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Sum> \
-  DEVICE void wgmma(Sum (&d)[N / 8][4], u64 a, u64 b, u32 add) {         \
-    using PlainTail = Either<same<Sum, float>, FloatTail, IntegerTail>;  \
+#define WGMMA_OF_WIDTH(N, HEAD_AT, TAIL_AT)                                         \
+  template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Sum>            \
+  DEVICE void wgmma(Sum (&d)[N / 8][4], u64 a, u64 b, u32 add) {                    \
+    using PlainTail = Either<same<Sum, float>, FloatTail, IntegerTail>;             \
     using Tail = Either<sizeof(A) == 2, HalfTail<A_K_MAJOR, B_K_MAJOR>, PlainTail>; \
-    if constexpr (same<Sum, float>) WGMMA(N, HEAD_AT, TAIL_AT, "+f");    \
-    else WGMMA(N, HEAD_AT, TAIL_AT, "+r");                               \
+    if constexpr (same<Sum, float>) WGMMA(N, HEAD_AT, TAIL_AT, "+f");               \
+    else WGMMA(N, HEAD_AT, TAIL_AT, "+r");                                          \
   }
 
 // One warpgroup's product of 64 x N, over 32 bytes of K, of the matrices that descriptors `a` and `b` name.

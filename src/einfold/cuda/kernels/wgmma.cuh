@@ -5,6 +5,7 @@
 namespace einfold {
 
 // The layout that wgmma reads, for a gather to write: slabs of lines WIDTH bytes wide, with TMA's swizzle.
+// A mainloop learns the width from its descriptors, and is given 0 here so that all widths share a kernel.
 template <class Element_, int ROWS_, int DEPTH_, bool K_MAJOR_, int WIDTH> struct SwizzledTile {
   using Element = Element_;
   static constexpr int ROWS = ROWS_, DEPTH = DEPTH_;
