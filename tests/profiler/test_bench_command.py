@@ -1,11 +1,15 @@
 import csv
 import json
+from collections import Counter
 
 import pytest
+from rich.console import Console
 
 from einfold import contract
 from einfold.cli import main
-from einfold.profiler import cpu_machine, inputs, machine
+from einfold.profiler import cpu_machine, inputs, machine, suite
+from einfold.profiler.race import Result, Status
+from einfold.profiler.report import Report
 
 NAMES = ["=1+1", "[bold]x[/red]"]
 
@@ -70,7 +74,16 @@ def test_rows_and_means(bench, scripted):
 
 def test_a_suite_of_several_groups_has_a_mean_and_a_worst_of_its_own(bench, scripted):
     _, output, _ = bench(changes=[{"dtype": "int32"}, {"group": "far"}])
-    assert "mine all 2/2 32% 20% 10.00 4.00 4.00 2.00" in output
+    assert output.endswith("vs best peer worst mine all 2/2 32% 20% 10.00 4.00 4.00 2.00")
+
+
+def test_a_type_has_a_mean_only_where_it_has_several_cases(capsys):
+    results = [Result(case, Status.OK, floor=1.0, seconds=2.0) for case in suite.read("streaming")]
+    Report(Console(), [result.case for result in results], ()).summarise(results)
+    rows = [line.split()[1:3] for line in capsys.readouterr().out.splitlines() if line.startswith("streaming")]
+    counts = Counter(result.case.dtype.name for result in results)
+    expected = [[dtype, f"{count}/{count}"] for dtype, count in counts.items() if count > 1]
+    assert rows == [*expected, ["all", f"{len(results)}/{len(results)}"]]
 
 
 def test_the_plain_product_is_timed_beside_a_fused_one_and_is_no_peer(bench, scripted):

@@ -78,12 +78,13 @@ class Report:
 
 
 def _groups(results: Sequence[Result]) -> Iterator[tuple[tuple[str, str], list[Result]]]:
-    """The results of each group and type, by title and type. A suite with several is followed by the whole of it."""
+    """The results of each group and type, by title and type. A suite with several is followed by the whole of it,
+    and omits those of one case, whose means would only repeat its row."""
     for suite in dict.fromkeys(result.case.suite for result in results):
         whole, groups = [result for result in results if result.case.suite == suite], defaultdict(list)
         for result in whole:
             groups[_group_title(result.case), result.case.dtype.name].append(result)
-        yield from groups.items()
+        yield from ((key, group) for key, group in groups.items() if len(group) > 1 or len(groups) == 1)
         if len(groups) > 1:
             yield (suite, "all"), whole
 
