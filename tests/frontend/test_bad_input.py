@@ -62,11 +62,13 @@ def test_bad_equations(on, subscripts, message):
         ({"precision": "low"}, ValueError, "precision must be one of"),
         ({"activation": "tanh"}, ValueError, "must be one of None, 'relu', 'gelu', 'gelu_tanh', 'silu', not 'tanh'"),
         ({"activation": ["relu"]}, ValueError, "activation must be one of"),
-        ({"scale_a": "2"}, TypeError, "not builtins.str"),
+        ({"scale_a": "2"}, TypeError, "In scale_a: .* not builtins.str"),
         ({"scale_b": 1j}, TypeError, "imaginary"),
         ({"conj_a": "yes"}, ValueError, "conj_a must be one of"),
+        ({"conj_b": A}, ValueError, "conj_b must be one of"),
         ({"out_dtype": "float64"}, TypeError, "out_dtype is float64, but out is float32"),
-        ({"accumulate": "float17"}, TypeError, "float17"),
+        ({"accumulate": "float17"}, TypeError, "'float17' is not supported. These are: .*bfloat16"),
+        ({"out_dtype": "f4,(2"}, TypeError, "is not supported. These are: .*bfloat16"),
         ({"config": {"stages": 2}}, TypeError, "must be an einfold.Config"),
         ({"config": Config(tile={"z": 64})}, ValueError, "index z, which is not in the equation"),
         ({"workspace": -1}, ValueError, "at least 0"),
@@ -152,6 +154,23 @@ def test_arrays_that_would_be_misread_raise_on_a_warm_call(good, spoil, error, m
     einfold.einsum("ij,ij", good, good)
     with pytest.raises(error, match=message):
         einfold.einsum("ij,ij", good, spoil(good))
+
+
+@pytest.mark.parametrize("device", ["cpu", "h100"])
+def test_strides_past_the_address_space(device):
+    near, far = (Spec((4, 4), "float32", strides=(stride, 1), device=device) for stride in (4, 2**61))
+    with pytest.raises(ValueError, match="operand 1 would span more than"):
+        einfold.plan("ik,kj", near, far)
+    with pytest.raises(ValueError, match="out would span more than"):
+        einfold.plan("ik,kj", near, near, out=far)
+
+
+def test_a_read_only_out_raises_on_a_warm_call():
+    out = einfold.gemm(A, B, out=C.copy())
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        einfold.gemm(-A, B, out=out)
+    assert (out == A @ B).all()
 
 
 def test_operands_on_different_devices():

@@ -264,3 +264,9 @@ def test_a_numpy_call_loads_neither_torch_nor_cuda():
         "print([name for name in ('torch', 'cuda', 'einfold.cuda', 'opt_einsum') if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.filterwarnings("error")
+def test_results_of_broadcast_arrays_are_read_without_a_warning():
+    a, b = np.broadcast_arrays(ints(3, 1), ints(1, 3))
+    assert np.array_equal(einfold.einsum("ij,jk", a, b), a @ b)

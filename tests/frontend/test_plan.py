@@ -164,3 +164,12 @@ def test_the_cache_is_bounded(monkeypatch, capsys):
 def test_bad_specs(arguments, error, message):
     with pytest.raises(error, match=message):
         Spec(**{"shape": (2, 3), "dtype": "float32"} | arguments)
+
+
+@everywhere
+def test_a_buffer_of_the_planned_size_serves_a_plan_made_under_a_limit(on):
+    a, b = ints(64, 40), ints(32, 40)
+    assert einfold.plan("ik,jl->ij", on(a), on(b)).workspace_size > 16
+    plan = einfold.plan("ik,jl->ij", on(a), on(b), workspace=16)
+    buffer = on(np.empty(plan.workspace_size, np.uint8))
+    on.check(plan(on(a), on(b), workspace=buffer), np.einsum("ik,jl->ij", a, b))

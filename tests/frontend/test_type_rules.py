@@ -140,6 +140,18 @@ def test_alpha_widens_what_it_must(on):
     on.check(einfold.gemm(on(x), on(x), alpha=1j), 1j * x @ x)
 
 
+@everywhere
+@pytest.mark.parametrize("power", [-160, 140])
+def test_a_number_beyond_float32s_range_is_applied_in_float64(on, power):
+    factor, root = 2.0**power, np.float32(2.0 ** -(power // 4))
+    a, expected = ints(3, 3), 2.0 ** (power // 2) * ints(3, 3) @ ints(3, 3)
+    small = on(a * root)
+    on.check(einfold.gemm(small, small, alpha=factor), expected)
+    on.check(einfold.gemm(small, small, alpha=factor * 1j), expected * 1j)
+    on.check(einfold.gemm(small, small, scale_a=factor**0.5, scale_b=factor**0.5), expected)
+    on.check(einfold.gemm(on(0 * a), small, on(a @ a * root**2), beta=factor), expected)
+
+
 def test_unsigned_and_bool_sums_take_a_signed_alpha():
     big, mask = np.array([[2**60 + 1]], np.uint64), np.ones((1, 2), bool)
     NUMPY.check(einfold.gemm(big, np.ones_like(big), alpha=-1), -big)
@@ -153,8 +165,10 @@ def test_no_imaginary_part_is_dropped_in_silence(on):
     for arguments in ({"b": complex_}, {"b": real, "c": complex_}, {"b": real, "alpha": 1j}):
         with pytest.raises(TypeError, match="imaginary"):
             einfold.gemm(real, **arguments, out_dtype="float32")
-    with pytest.warns(np.exceptions.ComplexWarning):
-        result = einfold.einsum("ij,jk", real, complex_, dtype="float32", casting="unsafe")
+    for _ in ("cold", "warm"):
+        with pytest.warns(np.exceptions.ComplexWarning) as warned:
+            result = einfold.einsum("ij,jk", real, complex_, dtype="float32", casting="unsafe")
+        assert [warning.filename for warning in warned] == [__file__]
     on.check(result, ints(3, 3) @ ints(3, 3, dtype="complex64").real)
 
 

@@ -14,7 +14,10 @@ def dtype_of(name: Any) -> DType:
         return name
     if isinstance(name, str) and name in BY_NAME:
         return BY_NAME[name]
-    text = str(name).removeprefix("torch.") if type(name).__module__ == "torch" else np.dtype(name).name
+    try:
+        text = str(name).removeprefix("torch.") if type(name).__module__ == "torch" else np.dtype(name).name
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses a name with a comma as a record
+        text = repr(name)
     if text not in BY_NAME:
         raise TypeError(f"The dtype {text} is not supported. These are: {', '.join(BY_NAME)}.")
     return BY_NAME[text]

@@ -10,6 +10,8 @@ from .dtype_names import dtype_of, numpy_dtype
 from .library import Array, Library, Operand
 from .spec import Spec
 
+_WRITEABLE = 0x400  # read as a bit, since `flags.writeable` warns on a result of `numpy.broadcast_arrays`
+
 
 class NumPy(Library):
     name = "NumPy"
@@ -21,7 +23,7 @@ class NumPy(Library):
         return address
 
     def signature(self, array: Array) -> tuple[object, ...]:
-        return type(array), array.shape, array.strides, array.dtype, array.flags.writeable
+        return type(array), array.shape, array.strides, array.dtype, array.flags.num & _WRITEABLE
 
     def adopt(self, array: Array) -> Array:
         array = np.asarray(array)

@@ -56,6 +56,13 @@ def name_arrays(operands: Sequence[Array], extras: Sequence[Array]) -> dict[str,
     return {f"operand {index}": operand for index, operand in enumerate(operands)} | present
 
 
+def library_of_named(name: str, array: Array) -> Library:
+    try:
+        return library_of(array)
+    except TypeError as error:
+        raise TypeError(f"In {name}: {error}") from None
+
+
 def describe_call(request: Request, arrays: dict[str, Array | Spec], limit: int | None, scaling: Scaling) -> Call:
     """`arrays` are adopted ones, or Specs."""
     libraries: dict[str, Library] = {name: library_of(x) for name, x in arrays.items() if not isinstance(x, Spec)}

@@ -1,9 +1,7 @@
 """From a described call to a Program. Every check that does not need addresses is here, ahead of any launch."""
 
-import warnings
 from collections import defaultdict
-
-import numpy as np
+from dataclasses import replace
 
 from .. import debug
 from ..arrays import Operand, Spec
@@ -12,7 +10,7 @@ from ..dtypes import DType
 from ..problem import MAX_ALIGNMENT
 from . import notation
 from .arena import Arena, place, round_up
-from .call import Call
+from .call import Call, name_arrays
 from .engines import schedule_on
 from .lowering import MAX_TERMS, Lowering, operand_terms, outermost_first
 from .notation import Equation, Subscripts
@@ -21,6 +19,8 @@ from .overlap import overlaps_itself
 from .program import Launch, Program
 from .scalars import UNSCALED
 from .type_rules import Types, resolve_types
+
+_MAX_SPAN = 2**62  # so that byte offsets fit in 64 bits
 
 
 def compile_call(call: Call) -> Program:
@@ -34,7 +34,7 @@ def compile_call(call: Call) -> Program:
         result = call.out.spec if call.out else _new_result(call, equation, types.result)
         program = _scheduled(call, equation, types, result, path) if result.size else Program(call, result)
         if call.request.casting == "unsafe":
-            _warn_if_imaginary_part_is_dropped(call, types)
+            program = replace(program, drops_imaginary=_drops_imaginary(call, types))
     debug.trace(debug.PLANS, program)
     return program
 
@@ -67,6 +67,11 @@ def _equation(call: Call) -> Equation:
 
 def _check_arguments(call: Call, equation: Equation) -> None:
     shape, request = equation.shape, call.request
+    extras = call.c, call.scale_a, call.scale_b, call.out, call.buffer
+    for name, operand in name_arrays(call.operands, extras).items():
+        low, high = operand.spec.span
+        if high - low > _MAX_SPAN:
+            raise ValueError(f"{name} would span more than 2**62 bytes: it is {operand.spec}.")
     if call.out and call.out.spec.shape != shape:
         raise ValueError(f"out has shape {call.out.spec.shape}, but the result has shape {shape}.")
     if call.out and overlaps_itself(call.out.spec):
@@ -140,7 +145,6 @@ def _over_limit(call: Call, arena: Arena) -> Exception:
     return ValueError(f"{needs} {arena.size} bytes, but the workspace is limited to {call.workspace_limit}.")
 
 
-def _warn_if_imaginary_part_is_dropped(call: Call, types: Types) -> None:
+def _drops_imaginary(call: Call, types: Types) -> bool:
     conversions = [(operand.spec.dtype, types.common) for operand in call.operands] + [(types.scalar, types.result)]
-    if any(source.kind == "complex" and target.kind not in ("complex", "bool") for source, target in conversions):
-        warnings.warn(f"{call.request} discards an imaginary part.", np.exceptions.ComplexWarning, stacklevel=2)
+    return any(source.kind == "complex" and target.kind not in ("complex", "bool") for source, target in conversions)

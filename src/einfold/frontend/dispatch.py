@@ -6,7 +6,7 @@ from typing import Any
 
 from ..arrays import BY_TYPE, Array, library_of
 from ..problem import alignment_of
-from .call import describe_call, name_arrays, split_workspace
+from .call import describe_call, library_of_named, name_arrays, split_workspace
 from .request import REPORTED, Request
 from .runner import Compile, Runner
 from .scalars import UNSCALED, Scaling, read_scalars, split_scale
@@ -102,6 +102,6 @@ def _identify(options: Hashable, arrays: tuple[Array, ...]) -> tuple[list[int], 
 
 
 def _adopt(name: str, array: Array) -> Array:
-    library = library_of(array)
+    library = library_of_named(name, array)
     library.check_use(name, array, written=name in ("out", "workspace"))
     return library.adopt(array)

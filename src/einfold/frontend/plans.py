@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..arrays import Array, Operand, Spec, library_of
 from ..config import Config
 from ..problem import Activation
-from .call import Call, describe_call, name_arrays, split_workspace
+from .call import Call, describe_call, library_of_named, name_arrays, split_workspace
 from .compiler import check_buffer, compile_call
 from .dispatch import Dispatcher
 from .overlap import Aliasing
@@ -76,6 +76,8 @@ class Plan:
         planned, result = self._program.call, self._program.result
         self._check_matches(call)
         call = replace(call, c=call.c or planned.c, torch_rules=planned.torch_rules)
+        if call.buffer and call.out_overlaps <= planned.out_overlaps:
+            call = replace(call, workspace_limit=planned.workspace_limit)  # a buffer of `workspace_size` must serve
         if replace(call, buffer=planned.buffer) == planned:
             return self._program
         if planned.out and not call.out:
@@ -179,7 +181,7 @@ def plan(
         _, beta, scaling = read_scalars(alpha, beta, c is not None, number_a, number_b)
         limit, buffer = split_workspace(workspace)
         named = name_arrays(operands, (c, scale_a, scale_b, out, buffer))
-        arrays = {name: x if isinstance(x, Spec) else library_of(x).adopt(x) for name, x in named.items()}
+        arrays = {name: x if isinstance(x, Spec) else library_of_named(name, x).adopt(x) for name, x in named.items()}
         call = describe_call(request, arrays, limit, scaling)
         if call.out and not any(isinstance(x, Spec) for x in arrays.values()):
             addresses = [library_of(x).address(x) for x in arrays.values()]

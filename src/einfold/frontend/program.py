@@ -27,6 +27,7 @@ class Program:
     launches: tuple[Launch, ...] = ()
     offsets: tuple[int, ...] = ()
     workspace_size: int = 0
+    drops_imaginary: bool = False  # only unsafe casting allows it, and every call warns
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

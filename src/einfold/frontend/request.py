@@ -106,7 +106,7 @@ def byte_count(name: str, value: Any) -> int:
 
 
 def _require_one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
-    if value not in choices:
+    if getattr(value, "ndim", 0) or value not in choices:  # an array would compare element by element
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 

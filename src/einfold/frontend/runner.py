@@ -1,9 +1,12 @@
 """Launches a Program on the arrays of one library."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, Self
+
+from numpy.exceptions import ComplexWarning
 
 from ..arrays import Array, Library, Spec
 from ..dtypes import DType, uint8
@@ -82,6 +85,8 @@ class Runner:
                 self._aliasing.check_buffer(addresses)
             if call.out and not call.out_overlaps and self._aliasing.out_overlaps(addresses):
                 return self._through_temporary(arrays, addresses, alpha, beta)
+        if program.drops_imaginary:
+            warnings.warn(f"{call.request} discards an imaginary part.", ComplexWarning, stacklevel=4)
 
         if call.out:
             result = arrays[-2 if call.buffer else -1]

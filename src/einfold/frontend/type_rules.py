@@ -23,6 +23,7 @@ from .notation import Equation
 
 _KINDS = ("bool", "uint", "int", "float", "complex")
 _NARROWEST_FIRST = sorted(BY_NAME.values(), key=lambda t: (t.kind == "complex", t.kind == "float", t.size, t != bool_))
+_SINGLE_OF = {float64: float32, complex128: complex64}
 ACCUMULATORS = (bool_, int32, uint32, int64, uint64, float32, float64, complex64, complex128)
 
 
@@ -151,8 +152,12 @@ def _can_sum(accumulator: DType, dtype: DType) -> bool:
 
 def _factors(call: Call) -> list[DType]:
     """The types that alpha, beta, the scales and the activation bring to the sum."""
-    factors = [BY_NAME[name] for name in call.scaling if name] + [scale.spec.dtype for scale in call.scales]
-    return factors + [float32] * bool(call.request.activation)
+    numbers = [_SINGLE_OF.get(dtype, dtype) for dtype in _number_types(call)]  # their range is no matter for a result
+    return numbers + [scale.spec.dtype for scale in call.scales] + [float32] * bool(call.request.activation)
+
+
+def _number_types(call: Call) -> list[DType]:
+    return [BY_NAME[name] for name in call.scaling if name]
 
 
 def _scaled_type(dtype: DType, call: Call) -> DType:
@@ -171,7 +176,7 @@ def _scalar_type(accumulator: DType, result: DType, call: Call) -> DType:
     needs = [accumulator, *(scale.spec.dtype for scale in call.scales)]
     if call.c and call.scaling[1]:
         needs.append(call.c.spec.dtype)
-    factors = _factors(call)
+    factors = _factors(call) + _number_types(call)
     needs += filter(_is_inexact, factors) if any(map(_is_inexact, needs)) else factors
     # Where the result is no more precise than float32, an integer that meets a float does not call for float64.
     is_rounded = _is_inexact(result) and holds(complex64, result)
