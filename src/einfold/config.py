@@ -29,7 +29,7 @@ class Config:
     def __init__(
         self,
         *,
-        tile: Iterable[int] | Mapping[str, int] | None = None,
+        tile: Iterable[int] | Mapping[str, int] | Mapping[int, int] | None = None,
         cluster: Iterable[int] | None = None,
         stages: int | None = None,
         split_k: int | None = None,
@@ -38,7 +38,7 @@ class Config:
     ) -> None:
         by_label = None
         if isinstance(tile, Mapping):
-            by_label = tuple((label, _positive(f"tile[{label!r}]", size)) for label, size in tile.items())
+            by_label = tuple((str(label), _positive(f"tile[{label!r}]", size)) for label, size in tile.items())
             tile = None
         fields = {
             "tile": None if tile is None else _sizes("tile", tile, "MNK"),

@@ -2,13 +2,14 @@
 
 import os
 import sys
+import warnings
 
 PLANS, COMPILES, LAUNCHES, SOURCE = 1, 2, 3, 4
 
 _setting = os.environ.get("EINFOLD_DEBUG") or "0"
+level = int(_setting) if _setting.isdecimal() else 0
 if not _setting.isdecimal():
-    raise ValueError(f"EINFOLD_DEBUG must be a level from 0 to {SOURCE}, not {_setting!r}.")
-level = int(_setting)
+    warnings.warn(f"EINFOLD_DEBUG={_setting!r} is ignored: it must be a level from 0 to {SOURCE}.", stacklevel=1)
 
 
 def trace(at: int, message: object) -> None:

@@ -173,3 +173,9 @@ def test_a_buffer_of_the_planned_size_serves_a_plan_made_under_a_limit(on):
     plan = einfold.plan("ik,jl->ij", on(a), on(b), workspace=16)
     buffer = on(np.empty(plan.workspace_size, np.uint8))
     on.check(plan(on(a), on(b), workspace=buffer), np.einsum("ik,jl->ij", a, b))
+
+
+def test_a_tile_names_the_labels_of_sublists_by_their_integers():
+    a = einfold.Spec((512, 512), "bfloat16", device="h100")
+    plan = einfold.plan(a, [0, 1], a, [1, 2], [0, 2], config=einfold.Config(tile={0: 128, 2: 64, 1: 32}))
+    assert "tile 128x64x32" in str(plan)

@@ -150,3 +150,8 @@ def test_a_config_is_followed_or_refused(problem, gpu, limit, config):
 def test_a_family_that_does_not_suit_is_refused_with_those_that_do(dtype, family, gpu, offer):
     with pytest.raises(ValueError, match=f"does not suit.*{dtype}.*{offer}"):
         Case("mk,kn->mn", dict.fromkeys("mnk", 64), dtype).plan(gpu, Config(family=family))
+
+
+def test_float32_on_wgmma_is_refused_without_workspace_for_its_pieces():
+    with pytest.raises(ValueError, match=r"0 bytes of workspace.*bfloat16 pieces"):
+        Case("mk,kn->mn", dict.fromkeys("mnk", 256), "float32").plan(H100, Config(family="wgmma"), 0)

@@ -42,12 +42,15 @@ def plan_problem(
 
 
 def _why_impossible(problem: Problem, gpu: Gpu, config: Config, workspace_limit: int | None) -> str:
-    names = [family.name for family in routes.families(problem, gpu)]
+    families = routes.families(problem, gpu)
+    names = [family.name for family in families]
     if config.family == "streaming" and not config.shapes_tiles:
         return f"{config} cannot be followed: no streaming kernel suits these extents and strides."
     if names and config.family in (None, *names):
         workspace = "" if workspace_limit is None else f" and {workspace_limit:,} bytes of workspace"
-        return f"{config} does not fit in {gpu.shared_memory:,} bytes of shared memory{workspace}."
+        splits = any(family.splits_operands and family.name == config.family for family in families)
+        hint = " It copies both operands to the workspace as bfloat16 pieces." if splits else ""
+        return f"{config} does not fit in {gpu.shared_memory:,} bytes of shared memory{workspace}.{hint}"
     types = " and ".join(str(element.dtype) for element in (problem.a, problem.b) if element)
     offer = f"Its tiled families are {', '.join(names)}" if names else "It has no tiled family"
     return (
