@@ -55,12 +55,8 @@ def sides_by_family(problem: Problem, gpu: Gpu, config: Config, limit: float) ->
         except ValueError as refusal:
             refusals.append(refusal)
             continue
-        found.append(
-            (
-                Side(problem, False, family, gpu, constraints),
-                Side(swapped, True, mirror, gpu, constraints.on_side(True)),
-            )
-        )
+        as_given = Side(problem, False, family, gpu, constraints)
+        found.append((as_given, Side(swapped, True, mirror, gpu, constraints.on_side(True))))
     if refusals and not found:
         raise refusals[-1]
     return found
@@ -75,12 +71,10 @@ def _direct(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: f
             best, to_beat = design, seconds + extra
     if best is None:
         return None
-    return Route(
-        to_beat, _guarded(best, problem, gpu, limit) if best.family.splits_operands else tiled.schedule(best, gpu)
-    )
+    return Route(to_beat, _guarded(best, problem, gpu) if best.family.splits_operands else tiled.schedule(best, gpu))
 
 
-def _guarded(design: Design, problem: Problem, gpu: Gpu, limit: float) -> Schedule:
+def _guarded(design: Design, problem: Problem, gpu: Gpu) -> Schedule:
     """Splitting into bf16 fails for Inf, NaN and extreme exponents. Packing raises a flag if it meets one, and then
     f64 tensor cores do the work. The host never looks: both are launched, and one of them returns at once."""
     (sides,) = sides_by_family(problem, gpu, Config(family="mma.sync"), design.workspace_size)
