@@ -35,3 +35,15 @@ complex64 = DType("complex64", "complex", 8)
 complex128 = DType("complex128", "complex", 16)
 
 BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
+
+
+def is_inexact(dtype: DType) -> bool:
+    return dtype.kind in ("float", "complex")
+
+
+def is_exact(dtype: DType) -> bool:
+    return not is_inexact(dtype)
+
+
+def is_fp8(dtype: DType) -> bool:
+    return dtype.kind == "float" and dtype.size == 1

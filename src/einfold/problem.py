@@ -113,13 +113,14 @@ class Problem:
         return per_term * size(self.kept + self.k)
 
     @cached_property
-    def sizes(self) -> Mapping[Role, int]:
-        return {role: self.bytes_of(role) for role in ROLES}
+    def _bytes_by_role(self) -> Mapping[Role, int]:
+        """Kept, since the cost model asks for every candidate."""
+        return {role: self._count_bytes(role) for role in ROLES}
 
     @property
     def bytes(self) -> int:
         """The least traffic: each operand and the result once."""
-        return sum(self.sizes.values())
+        return sum(self._bytes_by_role.values())
 
     def element(self, role: Role) -> Element | None:
         element: Element | None = getattr(self, role)
@@ -131,6 +132,9 @@ class Problem:
         return dtype
 
     def bytes_of(self, role: Role) -> int:
+        return self._bytes_by_role[role]
+
+    def _count_bytes(self, role: Role) -> int:
         element = self.element(role)
         if element is None:
             return 0

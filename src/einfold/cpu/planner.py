@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
-from ..dtypes import DType, float64
+from ..dtypes import DType, float64, is_inexact
 from ..problem import EPILOGUE_INPUTS, ROLES, Mode, Modes, Problem, Role, size
 
 # The most that one panel takes. Panels are the engine's own, as caches are, and are not part of the workspace.
@@ -37,7 +37,7 @@ class Schedule:
         return float64 if max(problem.dtype("a").size, problem.dtype("b").size) <= 2 else problem.accumulator
 
     def describe(self) -> list[str]:
-        blas = self.route == "matmul" and self.multiplied_in.kind in ("float", "complex")
+        blas = self.route == "matmul" and is_inexact(self.multiplied_in)
         lines = [f"route {'BLAS' if blas else 'NumPy loops'}"]
         if self.copied:
             blocks = " ".join(f"{mode.label}={block}" for mode, block in zip(self.modes, self.blocks, strict=True))
@@ -102,7 +102,7 @@ def _outermost_first(problem: Problem) -> Problem:
 
 
 def _is_blas_type(problem: Problem) -> bool:
-    return problem.accumulator.kind in ("float", "complex")
+    return is_inexact(problem.accumulator)
 
 
 def _is_converted(problem: Problem, role: Role) -> bool:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from ..problem import Problem
 
+WARP = 32
+SECTOR_BYTES, LINE_BYTES = 32, 128  # of the caches
+
 
 @dataclass(frozen=True)
 class Gpu:

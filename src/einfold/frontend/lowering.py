@@ -8,7 +8,7 @@ from math import prod
 
 from ..arrays import Operand, Spec
 from ..arrays.spec import dense_strides
-from ..dtypes import DType, complex64, float32, float64
+from ..dtypes import DType, complex64, float32, float64, is_inexact
 from ..problem import ROLES, Element, Mode, Problem, Role
 from .call import Call
 from .notation import Equation, Subscripts
@@ -117,7 +117,7 @@ class Lowering:
         if self._call.request.dtype is None:
             return True
         common, dtype = self._types.common, term.element.dtype
-        is_integer_to_float = dtype.kind in ("int", "uint") and common.kind in ("float", "complex")
+        is_integer_to_float = dtype.kind in ("int", "uint") and is_inexact(common)
         return holds(common, dtype) or (is_integer_to_float and common == self._types.accumulator)
 
     def _converted(self, term: Term) -> Term:
@@ -159,13 +159,10 @@ class Lowering:
         is_lazy = result.element.conjugate or result.sign < 0
         is_staged = call.out_overlaps or is_lazy or types.rounded != types.result
         target = self._temporary(outermost_first(result.strides, [result]), types.rounded) if is_staged else result
-        verb = (
-            "multiply"
-            if len(factors) == 2
-            else "permute"
-            if factors[0].strides.keys() <= result.strides.keys()
-            else "sum"
-        )
+        if len(factors) == 2:
+            verb = "multiply"
+        else:
+            verb = "permute" if factors[0].strides.keys() <= result.strides.keys() else "sum"
         self._emit(verb, factors, inputs, target, types.accumulator, types.scalar, main=True)
         if is_staged:
             # What a lazy view stores is the conjugate, or the negative, of what it shows.

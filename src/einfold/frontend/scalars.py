@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..dtypes import DType, bool_, complex64, complex128, float32, float64, int32, int64
+from ..dtypes import DType, bool_, complex64, complex128, float32, float64, int32, int64, is_exact
 
 Number = int | float | complex
 # The names of the types that alpha and beta need. None stands for an alpha of 1 and a beta of 0.
@@ -34,7 +34,7 @@ def read_scalars(alpha: Any, beta: Any, has_c: bool, *scales: Number | None) -> 
     if beta and not has_c:
         raise ValueError(f"beta is {beta}, but there is no c.")
     alpha_needs = None if alpha == 1 else alpha_type.name
-    if has_float_scale and alpha_type.kind not in ("float", "complex"):
+    if has_float_scale and is_exact(alpha_type):
         alpha_needs = float32.name  # a quantised product keeps its type when its scale happens to be 1.0
     return alpha, beta, (alpha_needs, beta_type.name if beta else None)
 

@@ -14,6 +14,8 @@ from ..dtypes import (
     float64,
     int32,
     int64,
+    is_fp8,
+    is_inexact,
     uint16,
     uint32,
     uint64,
@@ -38,7 +40,7 @@ class Types:
     @property
     def intermediate(self) -> DType:
         """Products keep the operands' type, as in torch, so that the next step runs on the same tensor cores."""
-        return self.accumulator if _is_fp8(self.common) else self.common
+        return self.accumulator if is_fp8(self.common) else self.common
 
 
 def holds(wide: DType, narrow: DType) -> bool:
@@ -56,14 +58,14 @@ def promote(dtypes: Iterable[DType], torch_rules: bool = False) -> DType:
     """The narrowest type that holds them all. In torch, integers never widen a float."""
     distinct = set(dtypes)
     if torch_rules:
-        distinct = set(filter(_is_inexact, distinct)) or distinct
+        distinct = set(filter(is_inexact, distinct)) or distinct
     return next(wide for wide in _NARROWEST_FIRST if all(holds(wide, dtype) for dtype in distinct))
 
 
 def accumulator_for(dtype: DType) -> DType:
     if dtype == uint16:
         return uint32  # a single product can pass 2**31
-    candidates = (wide for wide in ACCUMULATORS if _is_inexact(wide) == _is_inexact(dtype))
+    candidates = (wide for wide in ACCUMULATORS if is_inexact(wide) == is_inexact(dtype))
     return next(wide for wide in candidates if holds(wide, dtype))
 
 
@@ -79,7 +81,7 @@ def _einsum_types(call: Call, equation: Equation) -> Types:
     else:
         widened_by_out = [call.out.spec.dtype] if call.out and request.function == "einsum" else []
         common = promote(operands + widened_by_out, call.torch_rules)
-        if call.torch_rules and not call.out and not _is_inexact(common) and _sums_one_operand(call, equation):
+        if call.torch_rules and not call.out and not is_inexact(common) and _sums_one_operand(call, equation):
             common = uint64 if common == uint64 else int64
     if request.dtype is not None or casting in ("no", "equiv"):  # a library's own promotion is safe by definition
         for index, dtype in enumerate(operands):
@@ -99,7 +101,7 @@ def _contract_types(call: Call) -> Types:
     common = promote(operands, call.torch_rules)
     accumulator = accumulator_for(common)
     if all(dtype.kind in ("int", "uint") and dtype.size == 1 for dtype in operands):
-        common, accumulator = float32 if any(map(_is_inexact, _factors(call))) else int32, int32
+        common, accumulator = float32 if any(map(is_inexact, _factors(call))) else int32, int32
     if request.accumulate is not None:
         accumulator = _chosen_accumulator(dtype_of(request.accumulate), operands)
 
@@ -109,7 +111,7 @@ def _contract_types(call: Call) -> Types:
             raise TypeError(f"out_dtype is {dtype_of(request.out_dtype)}, but out is {result}.")
     elif request.out_dtype is not None:
         result = dtype_of(request.out_dtype)
-    elif (floats := list(filter(_is_inexact, operands))) and all(map(_is_fp8, floats)):
+    elif (floats := list(filter(is_inexact, operands))) and all(map(is_fp8, floats)):
         raise TypeError(
             f"Operands of {_names(operands)} need out_dtype or out, such as bfloat16, float16 or float32: "
             "an 8-bit result would lose most of the sum."
@@ -130,7 +132,7 @@ def _check_activation(activation: str, types: Types) -> None:
         raise TypeError(
             f"{activation} takes bool, integer and real floating-point values, but these are {types.scalar}."
         )
-    if types.accumulator in (int64, uint64) and not _is_inexact(types.result):
+    if types.accumulator in (int64, uint64) and not is_inexact(types.result):
         raise TypeError(
             f"{activation} is evaluated in float64, which would round a sum in {types.accumulator} on its way to "
             f"{types.result}. It takes a floating-point result, or a sum of at most 32 bits."
@@ -162,10 +164,10 @@ def _number_types(call: Call) -> list[DType]:
 
 def _scaled_type(dtype: DType, call: Call) -> DType:
     """Like Python numbers in NumPy, the factors can raise the kind of a result, but not the width of a float."""
-    if not _is_inexact(dtype):
-        dtype = promote([dtype, *(scale.spec.dtype for scale in call.scales if not _is_inexact(scale.spec.dtype))])
+    if not is_inexact(dtype):
+        dtype = promote([dtype, *(scale.spec.dtype for scale in call.scales if not is_inexact(scale.spec.dtype))])
     for factor in _factors(call):
-        if _is_inexact(factor) and _KINDS.index(factor.kind) > _KINDS.index(dtype.kind):
+        if is_inexact(factor) and _KINDS.index(factor.kind) > _KINDS.index(dtype.kind):
             dtype = promote([dtype, factor, float32], call.torch_rules)
         elif dtype == bool_ and factor != bool_:
             dtype = int64
@@ -177,11 +179,11 @@ def _scalar_type(accumulator: DType, result: DType, call: Call) -> DType:
     if call.c and call.scaling[1]:
         needs.append(call.c.spec.dtype)
     factors = _factors(call) + _number_types(call)
-    needs += filter(_is_inexact, factors) if any(map(_is_inexact, needs)) else factors
+    needs += filter(is_inexact, factors) if any(map(is_inexact, needs)) else factors
     # Where the result is no more precise than float32, an integer that meets a float does not call for float64.
-    is_rounded = _is_inexact(result) and holds(complex64, result)
+    is_rounded = is_inexact(result) and holds(complex64, result)
     scalar = accumulator_for(promote(needs, torch_rules=is_rounded))
-    if _is_inexact(scalar) and not any(map(_is_inexact, [*needs, result])):
+    if is_inexact(scalar) and not any(map(is_inexact, [*needs, result])):
         return uint64  # it meets a signed type, and only wrapping keeps all the bits of an integer result
     return scalar
 
@@ -211,11 +213,3 @@ def _require_cast(what: str, source: DType, target: DType, casting: str) -> None
 
 def _names(dtypes: Iterable[DType]) -> str:
     return " and ".join(dict.fromkeys(map(str, dtypes)))
-
-
-def _is_inexact(dtype: DType) -> bool:
-    return dtype.kind in ("float", "complex")
-
-
-def _is_fp8(dtype: DType) -> bool:
-    return dtype.kind == "float" and dtype.size == 1

@@ -8,7 +8,7 @@ from math import prod
 from typing import Literal, get_args
 
 from .. import dtypes
-from ..dtypes import DType
+from ..dtypes import DType, is_exact, is_fp8
 from ..frontend.type_rules import accumulator_for, promote
 from ..problem import ROLES, Activation, Element, Mode, Problem, Role
 
@@ -41,14 +41,6 @@ def dtype_named(name: str) -> DType:
     if dtype := (_DTYPES | _SHORT_NAMES).get(name.strip().lower()):
         return dtype
     raise ValueError(f"dtype {name!r} is not one of {', '.join(_DTYPES)}.")
-
-
-def is_exact(dtype: DType) -> bool:
-    return dtype.kind not in ("float", "complex")
-
-
-def is_fp8(dtype: DType) -> bool:
-    return dtype.kind == "float" and dtype.size == 1
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from .. import dtypes
-from ..dtypes import DType
+from ..dtypes import DType, is_exact, is_fp8
 from ..problem import size
-from .case import Case, is_exact, is_fp8
+from .case import Case
 from .machine import INTEGER_LIMIT, Array, Inputs, Machine
 
 # The most elements of a tensor handled at once. This bounds the temporaries, and leaves at most 24 modes longer than 1

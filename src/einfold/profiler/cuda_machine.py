@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 
 from ..cuda import driver, gpu
-from ..dtypes import DType
+from ..dtypes import DType, is_fp8
 from ..problem import Activation
 from . import torch_peer
-from .case import Case, is_fp8
+from .case import Case
 from .graph_timing import GraphTimer
 from .machine import INTEGER_LIMIT, Inputs
 from .timing import Run

@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 
 from .. import dtypes
-from ..dtypes import DType
+from ..dtypes import DType, is_exact, is_fp8
 from ..frontend.type_rules import promote
 from ..problem import Activation
-from .case import Case, is_exact, is_fp8
+from .case import Case
 from .machine import Inputs
 
 ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -17,15 +17,16 @@ def overlapped(*times: float) -> float:
 
 
 def seconds(design: Design, gpu: Gpu) -> float:
-    problem, sizes = design.problem, design.problem.sizes
-    result_bytes = sizes["d"] * (
+    problem = design.problem
+    result_bytes = problem.bytes_of("d") * (
         1 if design.slices == 1 else design.slices * design.family.sum.size / problem.d.dtype.size
     )
-    dram_bytes = sizes["c"] + result_bytes * design.store.dram_factor
+    dram_bytes = problem.bytes_of("c") + result_bytes * design.store.dram_factor
     dram_bytes += design.a.dram_bytes + design.b.dram_bytes
     total = rates.LAUNCH_SECONDS + design.a.packing_seconds + design.b.packing_seconds
     if design.slices > 1:
-        total += rates.EXTRA_LAUNCH_SECONDS + (result_bytes + sizes["d"]) / (rates.REDUCTION_SHARE * BANDWIDTH)
+        reduced_bytes = result_bytes + problem.bytes_of("d")
+        total += rates.EXTRA_LAUNCH_SECONDS + reduced_bytes / (rates.REDUCTION_SHARE * BANDWIDTH)
     total += overlapped(_cycles_on_chip(design, gpu) / rates.CLOCK, dram_bytes / BANDWIDTH)
     total *= _novelty(problem, design.family, design.n.size, design.k.size)
     return total * (1.005 if design.cluster_size > 1 else 1)  # a tie goes to the simpler launch
@@ -68,11 +69,11 @@ def _cycles_on_chip(design: Design, gpu: Gpu) -> float:
 
 def copy_bytes(problem: Problem, role: Role, family: Family) -> int:
     """Of an operand's packed copy, without padding."""
-    return problem.sizes[role] // problem.dtype(role).size * family.form(role).size
+    return problem.bytes_of(role) // problem.dtype(role).size * family.form(role).size
 
 
 def pack_seconds(problem: Problem, role: Role, family: Family) -> float:
-    return copying.ideal_seconds(problem.sizes[role] + copy_bytes(problem, role, family))
+    return copying.ideal_seconds(problem.bytes_of(role) + copy_bytes(problem, role, family))
 
 
 def _novelty(problem: Problem, family: Family, columns: int, depth: int) -> float:

@@ -8,7 +8,7 @@ from .family import Family
 from .feeds import Feed
 from .shared_memory import SharedMemory
 from .split import Split
-from .tiling import WORD_BYTES, Tiling, ceil_div, round_up
+from .tiling import Tiling, ceil_div, round_up
 from .traffic import Store
 
 WORKSPACE_ALIGNMENT = 256  # of each part, from the workspace's start
@@ -71,4 +71,4 @@ class Design:
     @property
     def workspace_size(self) -> int:
         split = self.split
-        return self.workspace_offsets[2] + round_up(split.bytes if split else 0, WORD_BYTES)
+        return self.workspace_offsets[2] + (split.bytes if split else 0)

@@ -41,7 +41,7 @@ class Feeds:
             seconds = copying.seconds(packing.modes, problem.dtype(role), packing.form)
             return Feed(load, packing.bytes, packing, packing.bytes, seconds)
         load = self._direct(role, rows, k) or traffic.gather_load(problem, role, rows, k, self._family)
-        return Feed(load, problem.sizes[role] * traffic.dram_load_factor(problem, role, rows, k))
+        return Feed(load, problem.bytes_of(role) * traffic.dram_load_factor(problem, role, rows, k))
 
     def _direct(self, role: Role, rows: Tiling, k: Tiling) -> traffic.Load | None:
         element, form = self._problem.element(role), self._family.form(role)

@@ -5,11 +5,9 @@ from ...problem import Mode, Problem, Role, size
 from ..gpu import BANDWIDTH, Gpu
 from ..launch import Kernel, Launch, Place, Places, Schedule, callers_places
 from . import params
-from .params import template
 from .split import Split
 from .tiling import by_stride, ceil_div
 
-MAX_SLICES = 2**16
 _THREADS = 256
 _THREADS_TO_FILL = 1024  # on one multiprocessor
 _TERMS_PER_SECOND, _DIGITS_PER_SECOND = 5e9, 5e9  # on one multiprocessor
@@ -73,9 +71,8 @@ def launch(
     for index, mode in enumerate(kept + summed):
         narrow = params.divisor(min(max(mode.extent, 1), params.MAX_INDEX))
         packed.modes[index] = params.WideMode(mode.extent, narrow, params.byte_strides(mode, problem))
-    types = problem.a.dtype, problem.b.dtype if problem.b else None, problem.accumulator, params.output_type(problem)
     return Launch(
-        Kernel("general.cuh", template("General", *types)),
+        Kernel("general.cuh", params.instantiation("General", problem)),
         bytes(packed),
         places,
         problem.scalar,
@@ -87,9 +84,7 @@ def launch(
 
 
 def schedule(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Schedule:
-    slice_bytes = Split(problem, 1, problem.accumulator).slice_bytes
-    slices = config.split_k or int(min(useful_slices(problem, gpu), limit / slice_bytes))
-    split = Split(problem, max(min(slices, size(problem.k), MAX_SLICES), 1), problem.accumulator)
+    split = Split.choose(problem, config.split_k, useful_slices(problem, gpu), limit)
     summary = (f"kernel general, summing in {problem.accumulator}", f"split-K {split.slices} | copies 0")
     places = callers_places(problem)
     if split.slices == 1:
@@ -98,7 +93,12 @@ def schedule(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Schedu
         raise ValueError(f"{config} needs {split.bytes:,} bytes of workspace, but the limit is {limit:,}.")
     partials = Place("workspace")
     first = launch(
-        split.first_pass(), gpu, {**places, "d": partials}, scales=False, slices=split.slices, slice_bytes=slice_bytes
+        split.first_pass(),
+        gpu,
+        {**places, "d": partials},
+        scales=False,
+        slices=split.slices,
+        slice_bytes=split.slice_bytes,
     )
     second = launch(split.second_pass(), gpu, {**places, "a": partials}, scales=True)
     return Schedule((first, second), split.bytes, summary)

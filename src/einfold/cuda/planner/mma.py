@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import dtypes
-from ...dtypes import DType
+from ...dtypes import DType, is_exact
 from ...problem import Problem
 from ..gpu import Gpu
 from . import params, rates
@@ -70,7 +70,7 @@ _NARROW_PARTS = {dtypes.float64: 0, dtypes.complex128: 0, dtypes.complex64: 2}
 
 def mma_family_for(problem: Problem, gpu: Gpu) -> WarpFamily | None:
     a, b, accumulator = problem.dtype("a"), problem.dtype("b"), problem.accumulator
-    if accumulator.kind not in ("float", "complex"):
+    if is_exact(accumulator):
         return None
     is_complex, is_single = "complex" in (a.kind, b.kind), accumulator in (dtypes.float32, dtypes.complex64)
     if (half := common_half(a, b)) and accumulator == dtypes.float32:

@@ -172,3 +172,9 @@ def template(name: str, *arguments: str | int | bool | DType | None) -> str:
 def output_type(problem: Problem) -> str:
     types = [element.dtype if element else None for element in (problem.c, problem.d, problem.scale_a, problem.scale_b)]
     return template("Output", problem.scalar, *types, f"Activation::{problem.activation or 'none'}")
+
+
+def instantiation(name: str, problem: Problem, *sizes: int) -> str:
+    """For a kernel that takes the operands as they are stored: its template starts with the problem's types."""
+    b = problem.b.dtype if problem.b else None
+    return template(name, problem.a.dtype, b, problem.accumulator, output_type(problem), *sizes)

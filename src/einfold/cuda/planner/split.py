@@ -1,10 +1,13 @@
 """Parallel split-K as two problems: slices write partial sums to the workspace, and a sum over slices finishes."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 from ...dtypes import DType
 from ...problem import Element, Mode, Problem, size
 from .tiling import WORD_BYTES, by_stride, round_up
+
+_MAX_SLICES = 2**16
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,13 @@ class Split:
     problem: Problem
     slices: int
     sum: DType
+
+    @classmethod
+    def choose(cls, problem: Problem, forced: int | None, useful: int, workspace_limit: float) -> Self:
+        """The useful slices that fit the workspace, or the forced ones whether they fit or not."""
+        whole = cls(problem, 1, problem.accumulator)
+        slices = forced or int(min(useful, workspace_limit / whole.slice_bytes))
+        return replace(whole, slices=max(min(slices, size(problem.k), _MAX_SLICES), 1))
 
     @property
     def slice_bytes(self) -> int:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from ...dtypes import DType
 from ...problem import Problem, Role, size
+from ..gpu import SECTOR_BYTES, WARP
 from . import rates
 from .family import Family, Form, SharedTile
 from .params import MAX_ROW_DIGITS
 from .tiling import WORD_BYTES, Tiling, contiguous_prefix
 from .tma import WIDEST_SWIZZLE, Boxes
 
-WARP, SECTOR_BYTES, _PAGE_BYTES = 32, 32, 2048
+_PAGE_BYTES = 2048
 
 
 class Load(NamedTuple):

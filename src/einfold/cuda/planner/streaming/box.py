@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from ....problem import ROLES, Problem, Role, size
-from ...gpu import Gpu
+from ...gpu import WARP, Gpu
 from ...launch import Kernel, Launch, Places, Schedule
 from .. import params
 from ..tiling import WORD_BYTES, ceil_div, round_up
 from . import estimate, structs
 from .copies import Copy
 from .digits import Digit, count, offsets
-from .operands import arranged, instantiation
+from .operands import arranged
 from .shape import Shape
 from .staging import Staging
 
@@ -102,7 +102,7 @@ class _Box:
         per_step = 20 + 2 * sum(map(staging.accesses, self.copies))
         per_step += rows * columns * (3 + staging.terms * estimate.term_instructions(self.problem))
         per_warp = 100 + 16 * len(self._boxed_axes) + 8 * copy_steps
-        instructions = staging.warp_steps * per_step + self.threads // 32 * per_warp
+        instructions = staging.warp_steps * per_step + self.threads // WARP * per_warp
         wavefronts = staging.wavefronts + sum(map(shape.bytes_of, moving)) / 128
         narrowest = min((self.copies[each.role].word_bytes for each in moving if each.role != "d"), default=WORD_BYTES)
         return estimate.seconds(gpu, shape.traffic, narrowest, shape.boxes, instructions, wavefronts)
@@ -112,7 +112,7 @@ class _Box:
         # A second box repays a block's setting up. Any more, and the blocks drift apart in memory, which slows DRAM.
         rounds = 2 if self.shape.boxes > 24 * gpu.multiprocessors and self.shape.words <= _MANY_WORDS else 1
         return Launch(
-            Kernel("stream_box.cuh", instantiation("Box", problem, *self.staging.block)),
+            Kernel("stream_box.cuh", params.instantiation("Box", problem, *self.staging.block)),
             bytes(self._params()),
             places,
             problem.scalar,

@@ -1,5 +1,6 @@
 """A streaming kernel's time on an H100: the longest of moving its bytes, issuing its instructions and its latency."""
 
+from ....dtypes import is_inexact
 from ....problem import Problem
 from ...gpu import BANDWIDTH, Gpu
 from ..cost import overlapped
@@ -18,7 +19,7 @@ def term_instructions(problem: Problem) -> int:
     parts = 2 if sum_type.kind == "complex" else 1
     if problem.b is None:
         return parts
-    if sum_type.kind in ("float", "complex"):
+    if is_inexact(sum_type):
         return parts * sum_type.size // 4
     return 6 if sum_type.size == 8 else 2
 

@@ -4,17 +4,16 @@ from dataclasses import dataclass
 from math import gcd
 
 from ....problem import ROLES, Mode, Modes, Problem, Role, size
-from ...gpu import Gpu
+from ...gpu import LINE_BYTES, SECTOR_BYTES, WARP, Gpu
 from ...launch import Kernel, Launch, Place, Places, Schedule, callers_places
 from .. import general, params
 from ..rates import EXTRA_LAUNCH_SECONDS
 from ..split import Split
 from ..tiling import WORD_BYTES, by_stride, ceil_div, round_up
 from . import estimate, structs
-from .operands import arranged, instantiation
+from .operands import arranged
 
-_THREADS, _WARP = 256, 32
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_THREADS = 256
 _RUN_BYTES = 512  # that a block reads in one piece, if the strides allow
 _BATCHES = 8  # that a thread should have, to repay its setting up
 _BLOCKS_PER_SM = 8  # that splitting K aims at: any more only add partial sums
@@ -26,9 +25,7 @@ def plan(problem: Problem, gpu: Gpu, split_k: int | None, workspace_limit: float
     fold = _Fold.of(problem)
     if max(fold.results, fold.terms) > params.MAX_INDEX or len(fold.kept + fold.summed) > structs.MAX_FOLD_MODES:
         return None
-    slice_bytes = Split(problem, 1, problem.accumulator).slice_bytes
-    slices = split_k or int(min(fold.useful_slices(gpu), workspace_limit / slice_bytes))
-    split = Split(problem, max(min(slices, size(problem.k), general.MAX_SLICES), 1), problem.accumulator)
+    split = Split.choose(problem, split_k, fold.useful_slices(gpu), workspace_limit)
     if fold.blocks * split.slices > params.MAX_INDEX or (split.slices > 1 and split.bytes > workspace_limit):
         return None
     summary = (f"kernel streaming, summing in {problem.accumulator}", f"{fold} | split-K {split.slices} | copies 0")
@@ -36,7 +33,7 @@ def plan(problem: Problem, gpu: Gpu, split_k: int | None, workspace_limit: float
     if split.slices == 1:
         return seconds, Schedule((fold.launch(places),), 0, summary)
     partials, second_pass = Place("workspace"), split.second_pass()
-    first = _Fold.of(split.first_pass()).launch({**places, "d": partials}, split.slices, slice_bytes)
+    first = _Fold.of(split.first_pass()).launch({**places, "d": partials}, split.slices, split.slice_bytes)
     second = general.launch(second_pass, gpu, {**callers_places(problem), "a": partials}, scales=True)
     seconds += EXTRA_LAUNCH_SECONDS + 2 * general.seconds(second_pass, gpu)
     return seconds, Schedule((first, second), split.bytes, summary)
@@ -68,7 +65,7 @@ class _Fold:
 
         # Lanes take the terms that come before any result in memory: a sector at least, then a batch for each.
         leading = size(summed[: next((index for index, (_, is_summed) in enumerate(modes) if not is_summed), None)])
-        lanes = min(leading, max(_SECTOR_BYTES // word, ceil_div(terms, batch)), _WARP)
+        lanes = min(leading, max(SECTOR_BYTES // word, ceil_div(terms, batch)), WARP)
         lanes = 1 << (lanes - 1).bit_length()
         # Columns lengthen the block's run, and take whatever threads the bands have no use for.
         team = _THREADS // lanes
@@ -119,9 +116,9 @@ class _Fold:
         problem, batch = self.problem, _batch(self.problem, self.inner, self.width)
         operands: tuple[Role, ...] = ("a", "b") if problem.b else ("a",)
         lines = {role: max(self._lines_per_warp(role), self.word_bytes(role) // 4) for role in operands}
-        loads = self.results * self.terms / _WARP
+        loads = self.results * self.terms / WARP
         traffic = problem.bytes + sum(
-            max(self._sectors_per_warp(role) * _SECTOR_BYTES * loads - problem.bytes_of(role), 0) * 0.4
+            max(self._sectors_per_warp(role) * SECTOR_BYTES * loads - problem.bytes_of(role), 0) * 0.4
             for role in operands
             if problem.bytes_of(role) > 64 * 1024  # else L1 has it
         )
@@ -132,7 +129,7 @@ class _Fold:
         per_word = len(operands) * (3 + 4 * len(self.summed)) + self.width * (1 + estimate.term_instructions(problem))
         instructions = 100 + 20 * len(self.kept) + 8 * self.results_per_thread + batches * (20 + batch * per_word)
         wavefronts = stores + batches * min(batch, self.terms) * sum(lines.values())
-        warps, word = _THREADS // _WARP, self.word_bytes("a")
+        warps, word = _THREADS // WARP, self.word_bytes("a")
         return estimate.seconds(gpu, traffic, word, self.blocks * slices, warps * instructions, warps * wavefronts)
 
     def _pieces_per_warp(self, role: Role, piece_bytes: int) -> int:
@@ -147,17 +144,17 @@ class _Fold:
                 total += digit * mode.stride(role)
             return total * self.problem.dtype(role).size
 
-        places = ((*divmod(thread // self.lanes, self.columns), thread % self.lanes) for thread in range(_WARP))
+        places = ((*divmod(thread // self.lanes, self.columns), thread % self.lanes) for thread in range(WARP))
         found = (
             offset(self.kept, column) + offset(self.summed, band * self.lanes + lane) for band, column, lane in places
         )
         return len({each // piece_bytes for each in found})
 
     def _lines_per_warp(self, role: Role) -> int:
-        return self._pieces_per_warp(role, _LINE_BYTES)
+        return self._pieces_per_warp(role, LINE_BYTES)
 
     def _sectors_per_warp(self, role: Role) -> int:
-        return self._pieces_per_warp(role, _SECTOR_BYTES)
+        return self._pieces_per_warp(role, SECTOR_BYTES)
 
     def launch(self, places: Places, slices: int = 1, slice_bytes: int = 0) -> Launch:
         problem, modes = self.problem, self.kept + self.summed
@@ -178,7 +175,7 @@ class _Fold:
         )
         widths = self.width, self.width if self.inner.b else 1
         return Launch(
-            Kernel("stream_fold.cuh", instantiation("Fold", problem, *widths, self.inner in problem.k)),
+            Kernel("stream_fold.cuh", params.instantiation("Fold", problem, *widths, self.inner in problem.k)),
             bytes(packed),
             places,
             problem.scalar,

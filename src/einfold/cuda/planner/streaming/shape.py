@@ -6,10 +6,10 @@ from functools import cached_property
 from math import gcd, prod
 
 from ....problem import ROLES, Problem, Role
+from ...gpu import LINE_BYTES, SECTOR_BYTES
 from ..params import byte_strides
 from ..tiling import WORD_BYTES, ceil_div, round_up
 
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
 _LOAD_RUN_OVERHEAD, _STORE_RUN_OVERHEAD = 16, 24  # a run costs as much as if it were so many bytes longer
 _REREAD_COST = 0.5  # of a byte that L2 probably has, beside one from DRAM
 
@@ -60,7 +60,7 @@ class Shape:
         """The boxes along the axis are evened out, as far as their runs stay whole sectors."""
         most, extent = 2 << (self.tiles[axis] - 1).bit_length(), self.extents[axis]
         strides = [abs(tensor.strides[axis]) for tensor in self.tensors]
-        grain = max((_SECTOR_BYTES // gcd(_SECTOR_BYTES, by) for by in strides if by < _LINE_BYTES), default=1)
+        grain = max((SECTOR_BYTES // gcd(SECTOR_BYTES, by) for by in strides if by < LINE_BYTES), default=1)
         even = round_up(ceil_div(extent, ceil_div(extent, most)), min(max(grain, most // 4), most))
         return Shape(self.tensors, self.extents, (*self.tiles[:axis], min(even, extent), *self.tiles[axis + 1 :]))
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from math import gcd
 
 from ....problem import Problem, Role, size
+from ...gpu import WARP
+from ..tiling import ceil_div
 from .digits import Digit, count, offsets, take_first, take_last
 from .shape import Shape, Tensor
 
-_WARP, _BANKS, _BANK_BYTES = 32, 32, 4
+_BANKS, _BANK_BYTES = 32, 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Staging:
 
     @property
     def warp_steps(self) -> int:
-        return -(-count(self.threads) // _WARP) * count(self.steps)
+        return ceil_div(count(self.threads), WARP) * count(self.steps)
 
     def accesses(self, role: Role) -> int:
         """By one thread in one step."""
@@ -98,7 +100,7 @@ def _orders(shape: Shape, kept: int) -> Iterator[list[Digit]]:
 def _layout(shape: Shape, tensor: Tensor, threads: Sequence[Digit]) -> Layout:
     """From the inside out, each axis that a warp spans takes the padding that spreads the warp best."""
     phases = max(tensor.element_size // _BANK_BYTES, 1)  # wide elements are served to part of a warp at a time
-    lanes = _WARP // phases
+    lanes = WARP // phases
     spanned = [
         Digit(axis, places[:lanes]) for index, (axis, places) in enumerate(threads) if count(threads[:index]) < lanes
     ]
