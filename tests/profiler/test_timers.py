@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from einfold.profiler import timing
+from einfold.testing import cpu_timer as timing
 
 
 def test_host_runs_take_turns_and_the_median_counts_unless_one_is_far_behind(monkeypatch):
@@ -34,7 +34,7 @@ def test_longer_runs_are_repeated_less():
 def test_graphs_replay_the_work_even_after_a_failed_capture():
     import torch
 
-    from einfold.profiler.graph_timing import GraphTimer
+    from einfold.testing.gpu_timer import GraphTimer
 
     def uncapturable():
         if torch.cuda.is_current_stream_capturing():

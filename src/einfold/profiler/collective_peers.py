@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..distributed import Schedule
-from .timing import Run
+from ..testing.cpu_timer import Run
 
 COLLECTIVE, FUSED = "torch", "fused"
 

@@ -12,10 +12,10 @@ from ..cpu.activations import ACTIVATIONS
 from ..cpu.target import thread_count
 from ..dtypes import DType
 from ..problem import Activation
+from ..testing.cpu_timer import Run, time_on_host
 from . import cpu_peers, cpu_roofline
 from .case import Case
 from .machine import INTEGER_LIMIT, Inputs
-from .timing import Run, time_on_host
 
 _STREAMS = 16  # of random numbers, drawn side by side
 

@@ -7,11 +7,11 @@ import torch
 from ..cuda import driver, gpu
 from ..dtypes import DType, is_fp8
 from ..problem import Activation
+from ..testing.cpu_timer import Run
+from ..testing.gpu_timer import GraphTimer
 from . import torch_peer
 from .case import Case
-from .graph_timing import GraphTimer
 from .machine import INTEGER_LIMIT, Inputs
-from .timing import Run
 from .torch_peer import torch_dtype
 
 

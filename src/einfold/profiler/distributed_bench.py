@@ -13,13 +13,13 @@ from rich.console import Console
 from .. import distributed
 from ..distributed import Schedule
 from ..rounding import round_up
+from ..testing.cpu_timer import Run
 from .case import Case
 from .collective_peers import COLLECTIVE, FUSED, collective_and_matmul, fused
 from .csv_log import CsvLog
 from .race import Result, Status
 from .ranks import Ranks
 from .report import Report
-from .timing import Run
 from .torch_peer import torch_dtype
 
 _NONZERO_TERMS = 100  # in a sum of the check, on average. Its size is then near 10, and bfloat16 is exact to 256.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from ..dtypes import DType
 from ..problem import Activation
+from ..testing.cpu_timer import Run
 from .case import Case
-from .timing import Run
 
 Array = Any
 

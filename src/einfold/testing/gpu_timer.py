@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .timing import Key, Run, repeats_within
+from .cpu_timer import Key, Run, repeats_within
 
 _BUDGET_SECONDS = 0.2
 # Reading this many times the size of L2 empties it, and takes longer than the host needs to enqueue a replay.

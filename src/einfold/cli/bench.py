@@ -1,33 +1,23 @@
-"""The `einfold` command: flags in, exit status out. The work is in `profiler`."""
+"""`einfold bench`."""
 
-import io
 import os
-import sys
-from collections.abc import Sequence
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from .distributed import Schedule
-from .errors import CudaError
-from .profiler import suite
-from .profiler.bench import run_bench
-from .profiler.case import Case, dtype_named
-from .profiler.machine import open_machine
-from .profiler.prediction import explain_schedule
-from .profiler.recorded import Recording
-from .profiler.scaling import shrink
+from ..distributed import Schedule
+from ..profiler import suite
+from ..profiler.bench import run_bench
+from ..profiler.case import Case
+from ..profiler.machine import open_machine
+from ..profiler.recorded import Recording
+from ..profiler.scaling import shrink
 
 QUICK_CPU_MB, CPU_MB = 12, 120
 TENSOR_PARALLEL_SUITE = Path(suite.__file__).with_name("tensor_parallel.jsonl")
-
-# Typer exports this class under no name that all its versions share.
-UsageError: Any = typer.BadParameter.__base__
-
-app = typer.Typer(help="einsum and GEMM at the speed of the hardware.", add_completion=False)
 
 
 class Device(StrEnum):
@@ -41,7 +31,6 @@ class Transport(StrEnum):
     nccl = "nccl"
 
 
-@app.command()
 def bench(
     suites: Annotated[
         list[str] | None,
@@ -115,53 +104,3 @@ def bench(
         results = run_bench(scaled_for(machine.device), machine, repeats=repeats, recording=recording, csv_path=csv)
     if not all(result.passed for result in results):
         raise typer.Exit(1)
-
-
-@app.command()
-def explain(
-    subject: Annotated[str, typer.Argument(help=f"A schedule: {', '.join(Schedule)}.")],
-    mnk: Annotated[tuple[int, int, int], typer.Option(metavar="M N K", help="The extents of the whole product.")],
-    ranks: Annotated[int, typer.Option(min=1, max=4096, help="The number of GPUs.")],
-    link: Annotated[float, typer.Option(help="What a GPU can send, and receive, in GB/s. An H100's NVLink has 450.")],
-    dtype: Annotated[str, typer.Option(help="The operands' type.")] = "bfloat16",
-    partials: Annotated[str | None, typer.Option(help="The partial sums' type, if it is not the result's.")] = None,
-    rank: Annotated[int, typer.Option(min=0, help="Whose steps to show.")] = 0,
-) -> None:
-    """Show a tensor-parallel schedule's steps and buffers, and predict its time. It needs no GPU."""
-    lines = explain_schedule(
-        Schedule(subject.lower().replace("_", "-")),
-        mnk,
-        dtype_named(dtype),
-        rank=rank,
-        ranks=ranks,
-        link_bytes_per_second=link * 1e9,
-        partials=dtype_named(partials) if partials else None,
-    )
-    print(*lines, sep="\n")
-
-
-@app.command()
-def info() -> None:
-    """Show the devices and versions found."""
-    from .profiler.inventory import inventory  # loads the CUDA side, which a CPU benchmark has no need of
-
-    for name, found in inventory():
-        print(f"{name:<15}{found}")
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. Bad input is one line on stderr and status 2."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a case name that the terminal cannot show must not end the run
-    try:
-        return typer.main.get_command(app).main(arguments, "einfold", standalone_mode=False) or 0
-    except typer.Abort:
-        return 130
-    except UsageError as error:
-        complaint = f"{error.format_message()} See --help."
-    except OSError as error:
-        complaint = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except (ValueError, CudaError) as error:
-        complaint = str(error)
-    typer.echo(f"einfold: {complaint}", err=True)
-    return 2

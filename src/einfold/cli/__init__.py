@@ -1,0 +1,49 @@
+"""The `einfold` command: flags in, exit status out. Each command has a module, and the work is in `profiler`."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..distributed import Schedule
+from ..errors import CudaError
+from ..profiler import suite
+from ..profiler.bench import run_bench
+from ..profiler.case import Case, dtype_named
+from ..profiler.machine import open_machine
+from ..profiler.prediction import explain_schedule
+from ..profiler.recorded import Recording
+from ..profiler.scaling import shrink
+from . import bench, explain, info
+
+# Typer exports this class under no name that all its versions share.
+UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(help="einsum and GEMM at the speed of the hardware.", add_completion=False)
+app.command()(bench.bench)
+app.command()(explain.explain)
+app.command()(info.info)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Bad input is one line on stderr and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a case name that the terminal cannot show must not end the run
+    try:
+        return typer.main.get_command(app).main(arguments, "einfold", standalone_mode=False) or 0
+    except typer.Abort:
+        return 130
+    except UsageError as error:
+        complaint = f"{error.format_message()} See --help."
+    except OSError as error:
+        complaint = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except (ValueError, CudaError) as error:
+        complaint = str(error)
+    typer.echo(f"einfold: {complaint}", err=True)
+    return 2

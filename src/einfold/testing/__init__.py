@@ -1,0 +1,1 @@
+"""Helpers for tests and benchmarks: comparisons, fills and timers."""
