@@ -1,25 +1,13 @@
 """The `einfold` command: flags in, exit status out. Each command has a module, and the work is in `profiler`."""
 
 import io
-import os
 import sys
 from collections.abc import Sequence
-from enum import StrEnum
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from ..distributed import Schedule
 from ..errors import CudaError
-from ..profiler import suite
-from ..profiler.bench import run_bench
-from ..profiler.case import Case, dtype_named
-from ..profiler.machine import open_machine
-from ..profiler.prediction import explain_schedule
-from ..profiler.recorded import Recording
-from ..profiler.scaling import shrink
 from . import bench, explain, info
 
 # Typer exports this class under no name that all its versions share.
