@@ -13,6 +13,7 @@ using u64 = unsigned long long;
 u32 thread_index();
 u32 block_index();
 u32 block_count();
+u32 cluster_size();
 void expect_uniform(u32 value);
 u32 from_lane(u32 value, u32 lane);
 void sync_warp();
@@ -24,7 +25,7 @@ void sync_cluster();
 // memory.cpp
 char* shared_memory();
 u32 shared_address(const void* pointer);
-u32 from_first_block(const u32* pointer);
+void* in_block(const void* pointer, u32 bytes, u32 rank);
 void expect_aligned(const void* pointer, u64 bytes, const char* what);
 
 // mbarriers.cpp

@@ -18,6 +18,11 @@ DEVICE u32 uniform(u32 value) {
 
 DEVICE i32 from_lane(i32 value, u32 lane) { return machine::from_lane(value, lane); }
 
+DEVICE u32 warp_index() { return uniform(thread_index() / WARP); }
+DEVICE u32 warpgroup_index() { return uniform(thread_index() / WARPGROUP); }
+// The last lane, so that code which takes it for the first shows.
+DEVICE bool elect_one() { return from_lane(thread_index(), WARP - 1) == i32(thread_index()); }
+
 DEVICE void sync_warp() { machine::sync_warp(); }
 DEVICE void sync_block() { machine::sync_block(); }
 template <int ID, int THREADS> DEVICE void sync_team() { machine::sync_team(ID, THREADS); }
@@ -34,8 +39,24 @@ DEVICE void follow_previous_kernel() {}  // launches never overlap here
 DEVICE char* shared_memory() { return machine::shared_memory(); }
 DEVICE u32 shared_address(const void* pointer) { return machine::shared_address(pointer); }
 DEVICE char* held(char* shared) { return shared + uniform(0); }
-DEVICE u32 from_first_block(const u32* shared) { return machine::from_first_block(shared); }
+DEVICE u32 from_first_block(const u32* shared) {
+  sync_cluster();
+  return *static_cast<u32*>(machine::in_block(shared, sizeof *shared, 0));
+}
 DEVICE void fence_async_proxy() {}
+
+// Clusters
+
+DEVICE u32 cluster_index() { return block_index() / machine::cluster_size(); }
+DEVICE u32 cluster_count() { return block_count() / machine::cluster_size(); }
+DEVICE u32 cluster_rank() { return block_index() % machine::cluster_size(); }
+DEVICE u32 cluster_size() { return machine::cluster_size(); }
+DEVICE void publish_to_cluster() { sync_cluster(); }
+
+// That the block is running is checked here, and not where the pointer is used.
+template <class T> DEVICE T* in_block(T* shared, u32 rank) {
+  return static_cast<T*>(machine::in_block(shared, sizeof(T), rank));
+}
 
 // Counters in global memory
 

@@ -55,11 +55,10 @@ u32 address_in_block(const void* pointer) {
 // As on the GPU, the high bits tell the blocks of a cluster apart.
 u32 shared_address(const void* pointer) { return self->block->rank << 24 | address_in_block(pointer); }
 
-u32 from_first_block(const u32* pointer) {
-  sync_cluster();
-  Block& first = block_of_rank(0);
-  if (!first.running) fail("block %u has exited, and its shared memory is still read", first.index);
-  return *reinterpret_cast<u32*>(shared_bytes(first, address_in_block(pointer), sizeof *pointer));
+void* in_block(const void* pointer, u32 bytes, u32 rank) {
+  Block& block = block_of_rank(rank);
+  if (!block.running) fail("block %u has exited, and its shared memory is still used", block.index);
+  return shared_bytes(block, address_in_block(pointer), bytes);
 }
 
 char* shared_bytes(Block& block, u32 address, u32 size) {

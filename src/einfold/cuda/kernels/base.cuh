@@ -49,6 +49,14 @@ template <class T> DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T greater(T a, T b) { return a < b ? b : a; }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// XORs the BITS bits from bit BASE + SHIFT into those from bit BASE, as `einfold.layout.Swizzle` does.
+template <int BITS, int BASE, int SHIFT = BITS> DEVICE constexpr u32 swizzle(u32 offset) {
+  static_assert(BITS >= 0 && BASE >= 0 && (SHIFT >= BITS || -SHIFT >= BITS), "the two fields must not overlap");
+  constexpr u32 LOW_FIELD = ((1u << BITS) - 1) << BASE;
+  if constexpr (SHIFT >= 0) return offset ^ (offset >> SHIFT & LOW_FIELD);
+  else return offset ^ (offset & LOW_FIELD) << -SHIFT;
+}
+
 template <class To, class From> DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;

@@ -63,7 +63,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
   // Reordered rows come far apart in a line, so its 16-byte words are swizzled to spread them over the banks.
   DEVICE static u32 byte_in_line(u32 place) {
     u32 byte = place * sizeof(Staged);
-    return LINES_ARE_ROWS ? byte : byte ^ (byte >> 3 & 0x70);
+    return LINES_ARE_ROWS ? byte : swizzle<3, 4, 3>(byte);
   }
 
   // This flag lies in the padding after a chunk's first line.

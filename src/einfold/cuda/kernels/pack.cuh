@@ -66,8 +66,8 @@ template <class Form, int X, int Y> struct Pack {
 
     // Swizzled so that both a row of words and a column of elements spread over the banks.
     template <int WIDTH> DEVICE Raw<WIDTH * sizeof(Source)>& at(u32 x, u32 y) {
-      u32 word = x / SOURCE_WORD, swizzle = (y / TARGET_WORD ^ word / 8) % 8;
-      return reinterpret_cast<Raw<WIDTH * sizeof(Source)>&>(tile[y][word ^ swizzle].at[x % SOURCE_WORD]);
+      u32 word = x / SOURCE_WORD, twist = (y / TARGET_WORD ^ word / 8) % 8;
+      return reinterpret_cast<Raw<WIDTH * sizeof(Source)>&>(tile[y][word ^ twist].at[x % SOURCE_WORD]);
     }
   };
 

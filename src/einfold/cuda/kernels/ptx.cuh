@@ -22,6 +22,19 @@ DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE i32 from_lane(i32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 
+// A whole warp calls these three. The last says yes to one lane, the same each time, which need not be lane 0.
+DEVICE u32 warp_index() { return uniform(thread_index() / WARP); }
+DEVICE u32 warpgroup_index() { return uniform(thread_index() / WARPGROUP); }
+DEVICE bool elect_one() {
+#if __CUDA_ARCH__ >= 900
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+#else
+  return thread_index() % WARP == 0;
+#endif
+}
+
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 template <int ID, int THREADS> DEVICE void sync_team() {
@@ -34,6 +47,7 @@ template <int ID, int THREADS> DEVICE bool any_in_team(bool yes) {
                : "=r"(any) : "r"(u32(yes)), "n"(ID), "n"(THREADS) : "memory");
   return any;
 }
+// Orders no memory: compare `publish_to_cluster`.
 DEVICE void sync_cluster() {
   ON_HOPPER(asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"));
 }
@@ -77,6 +91,29 @@ DEVICE u32 from_first_block(const u32* shared) {
 
 // Orders ordinary accesses to shared memory before those of wgmma and TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Clusters. A kernel that calls any of these does not compile for sm_80.
+
+#define SPECIAL_REGISTER(NAME, REGISTER)              \
+  DEVICE u32 NAME() {                                 \
+    u32 value;                                        \
+    asm("mov.u32 %0, %%" REGISTER ";" : "=r"(value)); \
+    return value;                                     \
+  }
+SPECIAL_REGISTER(cluster_index, "clusterid.x")
+SPECIAL_REGISTER(cluster_count, "nclusterid.x")
+SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
+SPECIAL_REGISTER(cluster_size, "cluster_nctarank")
+
+// A barrier for all threads of the cluster. After it they see whatever any of them wrote before.
+DEVICE void publish_to_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of block `rank`, which must be running whenever the pointer is used.
+template <class T> DEVICE T* in_block(T* shared, u32 rank) {
+  T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
+  return remote;
+}
 
 // Counters in global memory. Whoever sees a count also sees what was written before it.
 

@@ -14,7 +14,7 @@ template <class Element_, int ROWS_, int DEPTH_, bool K_MAJOR_, int WIDTH> struc
   DEVICE static u32 at(u32 line, u32 place) {
     constexpr u32 SLAB = (K_MAJOR ? ROWS : DEPTH) * WIDTH;
     u32 byte = place * sizeof(Element), plain = byte / WIDTH * SLAB + line * WIDTH + byte % WIDTH;
-    return plain ^ (plain >> 3 & (WIDTH - 16));
+    return swizzle<(WIDTH >= 32) + (WIDTH >= 64) + (WIDTH >= 128), 4, 3>(plain);
   }
 
   // The move must share no bits with the line and place it starts from. Then all but a few of its bits are a constant.
