@@ -1,5 +1,8 @@
 """einsum and GEMM at the speed of the hardware, on NVIDIA Hopper GPUs and on CPUs."""
 
+from importlib import import_module
+from types import ModuleType
+
 from . import distributed, integrations, workspace
 from .arrays import Spec
 from .config import Config
@@ -23,6 +26,13 @@ __all__ = [
     "matmul",
     "plan",
     "tensordot",
+    "testing",
     "transpose",
     "workspace",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "testing":  # imported on first use, as it would add a sixth to the time of `import einfold`
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -82,8 +82,8 @@ def bench(
     if distributed:
         if not find_spec("torch"):
             raise ValueError("--distributed needs torch, which is not installed.")
-        from .profiler.distributed_bench import require_matrix_products, run_distributed_bench
-        from .profiler.ranks import join
+        from ..profiler.distributed_bench import require_matrix_products, run_distributed_bench
+        from ..profiler.ranks import join
 
         require_matrix_products(cases)
         with join(device) as ranks:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..distributed import Schedule
-from ..testing.cpu_timer import Run
+from ..testing import Run
 
 COLLECTIVE, FUSED = "torch", "fused"
 

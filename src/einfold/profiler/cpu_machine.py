@@ -12,7 +12,7 @@ from ..cpu.activations import ACTIVATIONS
 from ..cpu.target import thread_count
 from ..dtypes import DType
 from ..problem import Activation
-from ..testing.cpu_timer import Run, time_on_host
+from ..testing import CpuTimer, Run
 from . import cpu_peers, cpu_roofline
 from .case import Case
 from .machine import INTEGER_LIMIT, Inputs
@@ -62,7 +62,7 @@ class CpuMachine:
         return {name: cpu_peers.bind(peer, case, inputs) for name, peer in peers.items()}
 
     def time(self, runs: Mapping[str, Run], repeats: int | None = None) -> dict[str, float]:
-        return time_on_host(runs, repeats)
+        return CpuTimer().time(runs, repeats)
 
     def floor_seconds(self, case: Case) -> float:
         return cpu_roofline.floor_seconds(case.problem)

@@ -13,7 +13,7 @@ from ..arrays.dtype_names import dtype_of
 from ..cpu.activations import ACTIVATIONS
 from ..cpu.target import thread_count
 from ..dtypes import DType, float32, is_inexact
-from ..testing.cpu_timer import Run
+from ..testing import Run
 from .case import Case
 from .machine import Inputs
 

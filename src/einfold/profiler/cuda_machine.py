@@ -7,8 +7,7 @@ import torch
 from ..cuda import driver, gpu
 from ..dtypes import DType, is_fp8
 from ..problem import Activation
-from ..testing.cpu_timer import Run
-from ..testing.gpu_timer import GraphTimer
+from ..testing import GpuTimer, Run
 from . import torch_peer
 from .case import Case
 from .machine import INTEGER_LIMIT, Inputs
@@ -24,7 +23,7 @@ class CudaMachine:
         torch.set_float32_matmul_precision("highest")
         self.name = torch.cuda.get_device_name()
         self._generator = torch.Generator(self.device).manual_seed(0)
-        self._timer = GraphTimer()
+        self._timer = GpuTimer()
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> torch.Tensor:
         drawn_in = torch.float16 if is_fp8(dtype) else torch_dtype(dtype)

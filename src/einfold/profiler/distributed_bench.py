@@ -13,7 +13,7 @@ from rich.console import Console
 from .. import distributed
 from ..distributed import Schedule
 from ..rounding import round_up
-from ..testing.cpu_timer import Run
+from ..testing import Run
 from .case import Case
 from .collective_peers import COLLECTIVE, FUSED, collective_and_matmul, fused
 from .csv_log import CsvLog

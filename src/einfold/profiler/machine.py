@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..dtypes import DType
 from ..problem import Activation
-from ..testing.cpu_timer import Run
+from ..testing import Run
 from .case import Case
 
 Array = Any

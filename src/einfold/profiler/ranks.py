@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..testing.cpu_timer import Run, repeats_within
+from ..testing.timer import Run, repeats_within
 
 _BUDGET_SECONDS = 1.0
 _cuda: Any = torch.cuda  # which of its classes have annotations differs from one version of torch to the next

@@ -1,36 +1,30 @@
-"""Timing on the host's clock, and the rule for how often to repeat."""
+"""Timing on the host's clock."""
 
 import time
-from collections.abc import Callable, Mapping
-from statistics import median
+from collections.abc import Mapping
 from timeit import timeit
-from typing import TypeVar
 
-Run = Callable[[], object]
-Key = TypeVar("Key")
+from .timer import Key, Run, Timer, repeats_within
 
-MIN_REPEATS, MAX_REPEATS = 5, 15
 _BUDGET_SECONDS = 1.0
 _FAR_BEHIND, _LONG_SECONDS = 3, 0.05
 
 
-def repeats_within(budget_seconds: float, round_seconds: float) -> int:
-    return min(MAX_REPEATS, max(MIN_REPEATS, int(budget_seconds / round_seconds)))
-
-
-def time_on_host(runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
-    """The median seconds of each run. They take turns. Call each once beforehand if it compiles or loads anything.
+class CpuTimer(Timer):
+    """Times single calls, each once the process's threads are idle. Call a run beforehand if it compiles or loads.
 
     A long run that is far behind two others is timed only once.
     """
-    start = time.perf_counter()
-    times = {key: [_seconds(run)] for key, run in runs.items()}
-    repeats = repeats or repeats_within(_BUDGET_SECONDS, time.perf_counter() - start)
-    [runner_up] = sorted(times.values())[:2][-1]
-    close = [key for key in runs if times[key][0] <= max(_FAR_BEHIND * runner_up, _LONG_SECONDS)]
-    for key in close * (repeats - 1):
-        times[key].append(_seconds(runs[key]))
-    return {key: median(each) for key, each in times.items()}
+
+    def _sample(self, runs: Mapping[Key, Run], repeats: int | None) -> dict[Key, list[float]]:
+        start = time.perf_counter()
+        times = {key: [_seconds(run)] for key, run in runs.items()}
+        repeats = repeats or repeats_within(_BUDGET_SECONDS, time.perf_counter() - start)
+        [runner_up] = sorted(times.values())[:2][-1]
+        close = [key for key in runs if times[key][0] <= max(_FAR_BEHIND * runner_up, _LONG_SECONDS)]
+        for key in close * (repeats - 1):
+            times[key].append(_seconds(runs[key]))
+        return times
 
 
 def _seconds(run: Run) -> float:

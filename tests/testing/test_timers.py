@@ -2,7 +2,8 @@ import time
 
 import pytest
 
-from einfold.testing import cpu_timer as timing
+from einfold.testing import CpuTimer, GpuTimer
+from einfold.testing.timer import repeats_within
 
 
 def test_host_runs_take_turns_and_the_median_counts_unless_one_is_far_behind(monkeypatch):
@@ -16,31 +17,29 @@ def test_host_runs_take_turns_and_the_median_counts_unless_one_is_far_behind(mon
 
         return run
 
-    times = timing.time_on_host({"a": lasting("a", [1, 90, 2]), "b": lasting("b", [5, 4, 7])}, repeats=3)
+    times = CpuTimer().time({"a": lasting("a", [1, 90, 2]), "b": lasting("b", [5, 4, 7])}, repeats=3)
     assert times == {"a": 2, "b": 5}
     assert order == list("ababab")
 
     order.clear()
     runs = {"a": lasting("a", [1, 1]), "b": lasting("b", [2, 2]), "c": lasting("c", [4, 6]), "d": lasting("d", [7])}
-    assert timing.time_on_host(runs, repeats=2) == {"a": 1, "b": 2, "c": 5, "d": 7}
+    assert CpuTimer().time(runs, repeats=2) == {"a": 1, "b": 2, "c": 5, "d": 7}
     assert order == list("abcdabc")
 
 
 def test_longer_runs_are_repeated_less():
-    assert [timing.repeats_within(1.0, seconds) for seconds in (1e-5, 0.125, 30)] == [15, 8, 5]
+    assert [repeats_within(1.0, seconds) for seconds in (1e-5, 0.125, 30)] == [15, 8, 5]
 
 
 @pytest.mark.gpu
 def test_graphs_replay_the_work_even_after_a_failed_capture():
     import torch
 
-    from einfold.testing.gpu_timer import GraphTimer
-
     def uncapturable():
         if torch.cuda.is_current_stream_capturing():
             raise ValueError("not in a graph")
 
-    timer, count = GraphTimer(), torch.zeros((), device="cuda")
+    timer, count = GpuTimer(), torch.zeros((), device="cuda")
     with pytest.raises(ValueError, match="not in a graph"):
         timer.time({"bad": uncapturable})
     assert list(timer.time({"count": lambda: count.add_(1)}, repeats=4)) == ["count"]
