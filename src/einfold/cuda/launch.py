@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from ..dtypes import DType
 from ..problem import ROLES, Problem, Role
+from .choice import Choice
 
 MAP_ALIGNMENT = 64
 
@@ -95,6 +96,12 @@ class Schedule:
     workspace_size: int
     summary: tuple[str, ...] = ()
     zeroed: range = range(0)  # the bytes of the workspace that are cleared before the first launch
+    choice: Choice | None = None  # of a whole problem's schedule
 
     def describe(self) -> list[str]:
         return list(self.summary)
+
+
+class Route(NamedTuple):
+    seconds: float  # on an H100, by the cost model
+    schedule: Schedule

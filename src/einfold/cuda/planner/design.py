@@ -1,9 +1,16 @@
 """A design: every choice for one run of the tiled kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+from math import isqrt
+from typing import TypeVar
 
 from ...problem import Problem
 from ...rounding import ceil_div, round_up
+from ..choice import Choice
+from ..gpu import Gpu
+from . import params
 from .epilogue import Epilogue
 from .family import Family
 from .feeds import Feed
@@ -13,6 +20,13 @@ from .tiling import Tiling
 from .traffic import Store
 
 WORKSPACE_ALIGNMENT = 256  # of each part, from the workspace's start
+
+_Item = TypeVar("_Item")
+
+
+def turned(pair: Sequence[_Item], swapped: bool) -> tuple[_Item, _Item]:
+    """Something of M and N, or of A and B, from the caller's order to the kernel's, or back."""
+    return (pair[1], pair[0]) if swapped else (pair[0], pair[1])
 
 
 def b_can_stay(n: Tiling, l: Tiling, split: Split) -> bool:
@@ -36,6 +50,11 @@ class Design:
     shared: SharedMemory
     cluster: tuple[int, int]
     split: Split
+    band: int = 0  # 0 leaves it to `band_height`
+
+    @property
+    def packs(self) -> tuple[bool, bool]:
+        return self.a.packing is not None, self.b.packing is not None
 
     @property
     def cluster_size(self) -> int:
@@ -45,6 +64,13 @@ class Design:
     def grid(self) -> tuple[int, int]:
         """The clusters along M and N."""
         return ceil_div(self.m.tiles, self.cluster[0]), ceil_div(self.n.tiles, self.cluster[1])
+
+    def band_height(self, gpu: Gpu) -> int:
+        """In clusters. Those that run at once read the least when they cover a square of D."""
+        rows, columns = self.grid
+        height, width = self.m.size * self.cluster[0], self.n.size * self.cluster[1]
+        wanted = self.band or isqrt(gpu.clusters(self.cluster_size) * width // height)
+        return max(1, min(rows, wanted, params.MAX_INDEX // columns))
 
     @property
     def b_stays(self) -> bool:
@@ -63,3 +89,18 @@ class Design:
     @property
     def workspace_size(self) -> int:
         return self.workspace_offsets[2] + self.split.bytes
+
+    def choice(self, gpu: Gpu) -> Choice:
+        problem, swapped = self.problem, self.swapped
+        axes = self.m.axes_among(problem.m), self.n.axes_among(problem.n)
+        choice = Choice(
+            self.family.name,
+            (*turned((self.m.size, self.n.size), swapped), self.k.size),
+            turned(self.cluster, swapped),
+            self.shared.stages,
+            packs="".join(compress("AB", turned(self.packs, swapped))),
+            swapped=swapped,
+            axes=(*turned(axes, swapped), self.k.axes_among(problem.k)),
+            band=self.band_height(gpu),
+        )
+        return self.split.added_to(choice)

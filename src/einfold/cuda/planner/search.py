@@ -12,7 +12,7 @@ from ...rounding import ceil_div
 from ..gpu import Gpu
 from . import cost, shared_memory, traffic
 from .constraints import Constraints
-from .design import Design, b_can_stay
+from .design import Design, b_can_stay, turned
 from .epilogue import Epilogue
 from .family import Family
 from .feeds import Feed, Feeds
@@ -32,6 +32,10 @@ class Outline(NamedTuple):
     rows: int
     columns: int
     packs: tuple[bool, bool]
+
+    @property
+    def callers_packs(self) -> tuple[bool, bool]:
+        return turned(self.packs, self.side.swapped)
 
 
 class Scored(NamedTuple):
@@ -53,7 +57,7 @@ def best_design(sides: Sequence["Side"], to_beat: float = inf) -> Scored:
         if hope >= best.seconds * _WORTH_A_TRY:
             break
         side = outline.side
-        packed, weighed_before = outline.packs[:: -1 if side.swapped else 1], side.weighed
+        packed, weighed_before = outline.callers_packs, side.weighed
         if effort[packed] < 1:
             scored = side.refine(outline)
             best = min(best, scored, key=_seconds)
@@ -65,15 +69,7 @@ def best_design(sides: Sequence["Side"], to_beat: float = inf) -> Scored:
 def outlines(sides: Sequence["Side"]) -> list[tuple[float, Outline]]:
     found = []
     for side in sides:
-        problem, family = side.problem, side.family
-        may_pack = (False, True) if side.may_pack else (False,)
-        a_copy, b_copy = (cost.copy_bytes(problem, role, family) for role in ROLES[:2])
-        packings = {
-            (a, b): a * cost.pack_seconds(problem, "a", family) + b * cost.pack_seconds(problem, "b", family)
-            for a, b in product(may_pack, may_pack)
-            if (a and b) or not family.splits_operands
-            if a * a_copy + b * b_copy <= side.constraints.workspace_limit
-        }
+        problem, family, packings = side.problem, side.family, side.packings()
         for rows, columns in side.constraints.shapes(family):
             hope = cost.hope(problem, family, rows, columns, side.gpu)
             found += [(hope + seconds, Outline(side, rows, columns, packs)) for packs, seconds in packings.items()]
@@ -102,10 +98,22 @@ class Side:
             for tiling in constraints.tilings(problem.k, depth, ("a", "b"))
         ]
 
+    def packings(self) -> dict[tuple[bool, bool], float]:
+        """Whether A and B are packed, in each way that is open, and about how long that takes."""
+        problem, family = self.problem, self.family
+        may_pack = (False, True) if self.may_pack else (False,)
+        a_copy, b_copy = (cost.copy_bytes(problem, role, family) for role in ROLES[:2])
+        return {
+            (a, b): a * cost.pack_seconds(problem, "a", family) + b * cost.pack_seconds(problem, "b", family)
+            for a, b in product(may_pack, may_pack)
+            if (a and b) or not family.splits_operands
+            if a * a_copy + b * b_copy <= self.constraints.workspace_limit
+        }
+
     def refine(self, outline: Outline) -> Scored:
         choices = self.m_tilings(outline.rows), self.n_tilings(outline.columns), self.k_tilings
         # While the tilings are in flux, a gather may stand in where only TMA will do in the end.
-        score = cache(lambda m, n, k: self._best_schedule(m, n, k, outline.packs, quickly=True).seconds)
+        score = cache(lambda m, n, k: self.best_schedule(m, n, k, outline.packs, quickly=True).seconds)
         starts = [[options[0] for options in choices]]
         if self.family.has_tma:  # TMA needs two groups to suit it at once, so single changes may never reach it
             a: list[Role] = [] if outline.packs[0] else ["a"]
@@ -116,7 +124,7 @@ class Side:
                 before, after = tilings[:group], tilings[group + 1 :]
                 tilings[group] = min(choices[group], key=lambda tiling: score(*before, tiling, *after))
         m, n, k = min(starts, key=lambda tilings: score(*tilings))
-        return self._best_schedule(m, n, k, outline.packs, quickly=False)
+        return self.best_schedule(m, n, k, outline.packs, quickly=False)
 
     def _best_for_tma(self, options: list[Tiling], roles: list[Role]) -> Tiling:
         def misfit(tiling: Tiling) -> tuple[int, int]:
@@ -124,7 +132,7 @@ class Side:
 
         return min(options, key=misfit)
 
-    def _best_schedule(self, m: Tiling, n: Tiling, k: Tiling, packs: tuple[bool, bool], quickly: bool) -> Scored:
+    def best_schedule(self, m: Tiling, n: Tiling, k: Tiling, packs: tuple[bool, bool], quickly: bool) -> Scored:
         best = _NOTHING
         self.weighed += 1
         for design in self.designs(m, n, k, packs, quickly):
@@ -151,6 +159,9 @@ class Side:
                     if b_can_stay(n, self.batch, split) and not (self.constraints.config.stages or shared.overlays):
                         shared = shared.in_laps_of(k.tiles)
                     yield design(epilogue, shared, cluster, split)
+
+    def fitting_designs(self, m: Tiling, n: Tiling, k: Tiling, packs: tuple[bool, bool]) -> Iterator[Design]:
+        return filter(self._fits, self.designs(m, n, k, packs, quickly=False))
 
     def _splits(
         self, tiles: int, k_tiles: int, tile_sums: int, cluster_size: int, quickly: bool

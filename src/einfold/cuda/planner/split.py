@@ -8,6 +8,7 @@ from ...config import Config, Reduction
 from ...dtypes import DType
 from ...problem import Element, Mode, Problem, size
 from ...rounding import ceil_div, round_up
+from ..choice import Choice
 from ..gpu import BANDWIDTH, Gpu
 from . import params, rates
 from .tiling import WORD_BYTES, by_stride
@@ -92,8 +93,16 @@ class Split(NamedTuple):
     def kernel_argument(self) -> str:
         return f"Reduction::{self.reduction if self.in_one_launch else 'none'}"
 
+    @property
+    def is_stream_k(self) -> bool:
+        return bool(self.shared) and not (self.shared == self.tiles and self.is_aligned)
+
+    def added_to(self, choice: Choice) -> Choice:
+        stream_k = (self.shared, self.shares) if self.is_stream_k else ()
+        return replace(choice, split_k=self.slices, reduction=self.reduction, stream_k=stream_k)
+
     def __str__(self) -> str:
-        if self.shared and not (self.shared == self.tiles and self.is_aligned):
+        if self.is_stream_k:
             return f"stream-K: the last {self.shared} of {self.tiles} tiles in {self.shares} shares"
         return f"split-K {self.slices}" + (f" {self.reduction}" if self.reduction else "")
 

@@ -3,7 +3,6 @@
 from ctypes import c_uint32
 from dataclasses import replace
 from functools import partial
-from math import isqrt
 from typing import Any
 
 from ...config import Config
@@ -31,19 +30,19 @@ def schedule(design: Design, gpu: Gpu, config: Config, gate: Place | None = None
             packs.append(feed.packing.launch(element, {"a": source, "c": gate or copy, "d": copy}))
         notes.append(f"{source.base.upper()}: {_describe_feed(feed)}")
 
-    design = _reading_copies(design)
+    choice, design = design.choice(gpu), _reading_copies(design)
     multiply = partial(_contraction, _writing_partials(design), gpu)
     products = reduction.schedule(design.split, multiply, places, gpu, partials_at)
     launches = [launch.behind(gate, 0) for launch in products.launches] if gate else products.launches
     summary = *_describe(design), " | ".join(sorted(notes)), *design.split.remarks(config)
-    return replace(products, launches=(*packs, *launches), summary=summary)
+    return replace(products, launches=(*packs, *launches), summary=summary, choice=choice)
 
 
 def _describe(design: Design) -> tuple[str, ...]:
     m, n, k, cluster = design.m, design.n, design.k, design.cluster
     if design.swapped:
         m, n, cluster = n, m, cluster[::-1]
-    stages, copies = design.shared.stages, sum(feed.packing is not None for feed in (design.a, design.b))
+    stages, copies = design.shared.stages, sum(design.packs)
     return (
         f"kernel {design.family.name}, summing in {design.family.sum}",
         f"tile {m.size}x{n.size}x{k.size} = {m} x {n} x {k}",
@@ -163,10 +162,7 @@ def _scheduler(design: Design, gpu: Gpu) -> Any:
 
 def _tile_order(design: Design, gpu: Gpu) -> Any:
     rows, columns = design.grid
-    # The clusters that run at once read the least when they cover a square of D.
-    height_m, width_n = design.m.size * design.cluster[0], design.n.size * design.cluster[1]
-    square = isqrt(gpu.clusters(design.cluster_size) * width_n // height_m)
-    height = max(1, min(rows, square, params.MAX_INDEX // columns))
+    height = design.band_height(gpu)
     bands = ceil_div(rows, height)
     return params.TileOrder(
         *design.cluster,

@@ -61,6 +61,10 @@ class Tiling:
         """The positions of an average tile that exist."""
         return prod(axis.extent for axis in self.axes) / self.tiles
 
+    def axes_among(self, group: Modes) -> tuple[tuple[int, ...], ...]:
+        """As a `Choice` holds them, with no labels."""
+        return tuple((tile, *map(group.index, modes)) for modes, tile in self.axes)
+
     def in_order_of(self, role: Role) -> "Tiling":
         return Tiling(tuple(sorted(self.axes, key=lambda axis: _distance(axis.modes[0], role))), self.size)
 

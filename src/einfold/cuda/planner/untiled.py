@@ -3,41 +3,55 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...config import Config
+from ...config import REDUCTIONS, Config
 from ...problem import Problem, size
+from ..choice import Choice
 from ..gpu import Gpu
-from ..launch import Places, Schedule, callers_places
+from ..launch import Places, Route, callers_places
 from . import reduction
 from .general import General
 from .split import Split
 from .streaming import box
 from .streaming.fold import Fold
 
-Estimated = tuple[float, Schedule]  # with its seconds on an H100
 
-
-def streaming(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Estimated | None:
+def streaming(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route | None:
     """By the faster kernel, or None if neither can take the fused problem."""
     if not size(problem.kept + problem.k):
         return None
     plans = [folded(problem, gpu, config, limit)]
     if config.split_k in (None, 1):
         plans.append(box.plan(problem, gpu))
-    return min(filter(None, plans), key=lambda plan: plan[0], default=None)
+    return min(filter(None, plans), key=lambda plan: plan.seconds, default=None)
 
 
-def folded(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Estimated | None:
+def folded(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route | None:
     swap = problem.bytes_of("b") > problem.bytes_of("a")
     fold = Fold.of(problem.swapped() if swap else problem, gpu)
     return _sliced(fold, callers_places(problem, swap), config, limit) if fold else None
 
 
-def general(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Estimated | None:
+def general(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route | None:
     """None only if the split that the Config asks for does not fit."""
     return _sliced(General(problem, gpu), callers_places(problem), config, limit)
 
 
-def _sliced(kernel: Fold | General, places: Places, config: Config, limit: float) -> Estimated | None:
+def follow(problem: Problem, gpu: Gpu, choice: Choice, limit: float) -> Route | None:
+    """For the fold and the general kernel, whose one choice is the split."""
+    if not (choice.split_k and size(problem.k)):
+        return None
+    config = Config(split_k=choice.split_k, reduction=choice.reduction)
+    return (folded if choice.kernel == "fold" else general)(problem, gpu, config, limit)
+
+
+def neighbours(choice: Choice) -> Iterator[Choice]:
+    slices = choice.split_k
+    yield replace(choice, split_k=1, reduction=None)
+    for count in sorted({slices // 4, slices // 2, slices, 2 * slices, 3 * slices, 4 * slices} - {0, 1}):
+        yield from (replace(choice, split_k=count, reduction=each) for each in REDUCTIONS)
+
+
+def _sliced(kernel: Fold | General, places: Places, config: Config, limit: float) -> Route | None:
     def seconds(split: Split) -> float:
         return kernel.seconds(split.slices) + split.seconds(kernel.blocks_at_once)
 
@@ -47,7 +61,8 @@ def _sliced(kernel: Fold | General, places: Places, config: Config, limit: float
     split = min(fitting, key=lambda split: (not split.obeys(config), seconds(split)))
     first = kernel.for_problem(split.first_pass())
     schedule = reduction.schedule(split, lambda places: first.launch(split, places), places, kernel.gpu)
-    return seconds(split), replace(schedule, summary=(*kernel.describe(split), *split.remarks(config)))
+    summary, name = (*kernel.describe(split), *split.remarks(config)), "fold" if isinstance(kernel, Fold) else "general"
+    return Route(seconds(split), replace(schedule, summary=summary, choice=split.added_to(Choice(name))))
 
 
 def _splits(kernel: Fold | General, config: Config, limit: float) -> Iterator[Split]:

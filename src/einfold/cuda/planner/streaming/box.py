@@ -1,14 +1,15 @@
 """Plans for the box kernel."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ....problem import ROLES, Problem, Role, size
 from ....rounding import ceil_div, round_up
+from ...choice import Choice
 from ...gpu import WARP, Gpu
-from ...launch import Kernel, Launch, Places, Schedule, callers_places
+from ...launch import Kernel, Launch, Places, Route, Schedule, callers_places
 from .. import params
 from ..tiling import WORD_BYTES
 from . import estimate, structs
@@ -20,19 +21,64 @@ from .staging import Staging
 # In bytes. Six usual boxes fit a multiprocessor, and keep it busier than three large ones do.
 _SMALLEST_BOX, _USUAL_BOX, _LARGE_BOX = 2 * 1024, 36 * 1024, 68 * 1024
 _MANY_WORDS = 4096  # a box with more has narrow ones, and needs twice the threads
+_THREADS, _ROUNDS = (128, 256), (1, 2, 4)
+_MOST_OF_A_KIND = 4  # of a box's neighbours
 
 
-def plan(problem: Problem, gpu: Gpu) -> tuple[float, Schedule] | None:
-    if size(problem.k) > structs.MAX_TERMS or any(mode.extent > params.MAX_INDEX for mode in problem.kept):
+def plan(problem: Problem, gpu: Gpu) -> Route | None:
+    if not _suits(problem):
         return None
+    problem, places = _oriented(problem)
+    boxes = (_Box.of(problem, shape, _threads(shape)) for shape in _shapes(problem, gpu))
+    box = next((box for box in boxes if box.fits(gpu)), None)
+    return box.route(gpu, places, _rounds(box.shape, gpu)) if box else None
+
+
+def follow(problem: Problem, gpu: Gpu, choice: Choice) -> Route | None:
+    problem, places = _oriented(problem)
+    shape = _shape_for(problem, choice) if _suits(problem) and size(problem.k) else None
+    if not (shape and shape.bytes <= gpu.shared_memory and choice.threads in _THREADS and choice.rounds in _ROUNDS):
+        return None
+    box = _Box.of(problem, shape, choice.threads)
+    return box.route(gpu, places, choice.rounds) if box.fits(gpu) else None
+
+
+def neighbours(problem: Problem, choice: Choice) -> Iterator[Choice]:
+    """The other launches of the box, and the boxes with a mode halved, or doubled, or one of each."""
+    yield from (replace(choice, threads=threads, rounds=rounds) for threads in _THREADS for rounds in _ROUNDS)
+    shape = _shape_for(_oriented(problem)[0], choice)
+    assert shape is not None
+    smaller = shape.halvings(len(choice.tile))
+    traded = sorted((other for each in smaller for other in each.doublings()), key=lambda each: each.traffic)
+    for other in *smaller[:_MOST_OF_A_KIND], *shape.doublings(), *traded[: 2 * _MOST_OF_A_KIND]:
+        yield replace(choice, tile=other.tiles[: len(choice.tile)], threads=_threads(other))
+
+
+def _suits(problem: Problem) -> bool:
+    return size(problem.k) <= structs.MAX_TERMS and all(mode.extent <= params.MAX_INDEX for mode in problem.kept)
+
+
+def _oriented(problem: Problem) -> tuple[Problem, Places]:
     swap = size(problem.n) > size(problem.m)
-    problem, places = problem.swapped() if swap else problem, callers_places(problem, swap)
-    for shape in _shapes(problem, gpu):
-        box = _Box.of(problem, shape)
-        if box.fits(gpu):
-            summary = (f"kernel streaming, summing in {problem.accumulator}", f"{box} | split-K 1 | copies 0")
-            return box.seconds(gpu), Schedule((box.launch(gpu, places),), 0, summary)
-    return None
+    return problem.swapped() if swap else problem, callers_places(problem, swap)
+
+
+def _shape_for(problem: Problem, choice: Choice) -> Shape | None:
+    single, kept = Shape.single(problem), len(problem.kept)
+    if len(choice.tile) != kept or not all(
+        0 < tile <= most for tile, most in zip(choice.tile, single.extents, strict=False)
+    ):
+        return None
+    return replace(single, tiles=choice.tile + single.tiles[kept:])
+
+
+def _threads(shape: Shape) -> int:
+    return 256 if shape.bytes > _USUAL_BOX or shape.words > _MANY_WORDS else 128
+
+
+def _rounds(shape: Shape, gpu: Gpu) -> int:
+    """A second box repays a block's setting up. Any more, and the blocks drift apart in memory, which slows DRAM."""
+    return 2 if shape.boxes > 24 * gpu.multiprocessors and shape.words <= _MANY_WORDS else 1
 
 
 def _shapes(problem: Problem, gpu: Gpu) -> Iterator[Shape]:
@@ -55,8 +101,7 @@ class _Box:
     copies: Mapping[Role, Copy]
 
     @classmethod
-    def of(cls, problem: Problem, shape: Shape) -> "_Box":
-        threads = 256 if shape.bytes > _USUAL_BOX or shape.words > _MANY_WORDS else 128
+    def of(cls, problem: Problem, shape: Shape, threads: int) -> "_Box":
         staging = Staging.best(problem, shape, threads)
         copies = {each.role: Copy.of(shape, each, staging.layouts[each.role], threads) for each in shape.tensors}
         return cls(problem, shape, threads, staging, copies)
@@ -108,10 +153,13 @@ class _Box:
         narrowest = min((self.copies[each.role].word_bytes for each in moving if each.role != "d"), default=WORD_BYTES)
         return estimate.seconds(gpu, shape.traffic, narrowest, shape.boxes, instructions, wavefronts)
 
-    def launch(self, gpu: Gpu, places: Places) -> Launch:
+    def route(self, gpu: Gpu, places: Places, rounds: int) -> Route:
+        summary = f"kernel streaming, summing in {self.problem.accumulator}", f"{self} | split-K 1 | copies 0"
+        choice = Choice("box", self.shape.tiles[: len(self.problem.kept)], threads=self.threads, rounds=rounds)
+        return Route(self.seconds(gpu), Schedule((self._launch(places, rounds),), 0, summary, choice=choice))
+
+    def _launch(self, places: Places, rounds: int) -> Launch:
         problem, shared = self.problem, sum(self._shared_sizes.values())
-        # A second box repays a block's setting up. Any more, and the blocks drift apart in memory, which slows DRAM.
-        rounds = 2 if self.shape.boxes > 24 * gpu.multiprocessors and self.shape.words <= _MANY_WORDS else 1
         return Launch(
             Kernel("stream_box.cuh", params.instantiation("Box", problem, *self.staging.block)),
             bytes(self._params()),

@@ -53,9 +53,18 @@ class Shape:
     def growth(self, most_bytes: int) -> Iterator["Shape"]:
         """This shape, then each time the one that doubles whichever tensor's next mode saves most traffic."""
         yield self
-        axes = {axis for tensor in self.tensors for axis in self.unfinished(tensor)[:1]}
-        if larger := [shape for shape in map(self._doubled, sorted(axes)) if shape.bytes <= most_bytes]:
+        if larger := [shape for shape in self.doublings() if shape.bytes <= most_bytes]:
             yield from min(larger, key=lambda shape: shape.traffic).growth(most_bytes)
+
+    def doublings(self) -> list["Shape"]:
+        """With each tensor's next mode doubled."""
+        axes = {axis for tensor in self.tensors for axis in self.unfinished(tensor)[:1]}
+        return [self._doubled(axis) for axis in sorted(axes)]
+
+    def halvings(self, kept: int) -> list["Shape"]:
+        """With each of the kept modes halved. The least traffic comes first."""
+        halved = (self._with(axis, ceil_div(tile, 2)) for axis, tile in enumerate(self.tiles[:kept]) if tile > 1)
+        return sorted(halved, key=lambda shape: shape.traffic)
 
     def _doubled(self, axis: int) -> "Shape":
         """The boxes along the axis are evened out, as far as their runs stay whole sectors."""
@@ -63,7 +72,10 @@ class Shape:
         strides = [abs(tensor.strides[axis]) for tensor in self.tensors]
         grain = max((SECTOR_BYTES // gcd(SECTOR_BYTES, by) for by in strides if by < LINE_BYTES), default=1)
         even = round_up(ceil_div(extent, ceil_div(extent, most)), min(max(grain, most // 4), most))
-        return Shape(self.tensors, self.extents, (*self.tiles[:axis], min(even, extent), *self.tiles[axis + 1 :]))
+        return self._with(axis, min(even, extent))
+
+    def _with(self, axis: int, tile: int) -> "Shape":
+        return Shape(self.tensors, self.extents, (*self.tiles[:axis], tile, *self.tiles[axis + 1 :]))
 
     def unfinished(self, tensor: Tensor) -> list[int]:
         return [axis for axis in tensor.axes if self.tiles[axis] < self.extents[axis]]
