@@ -57,9 +57,9 @@ def make_mistakes(group):
     a, out, flags = ones(2, 2), torch.zeros(4, 2), ones(2, 2, dtype=torch.bool)
     for change, error, message in (
         ({"schedule": "ring"}, ValueError, "schedule must be"),
-        ({"subscripts": "mk->m"}, ValueError, "two operands"),
+        ({"subscripts": "mk->m"}, ValueError, "name 1 operands, but 2"),
         ({"subscripts": "m1,1n->mn"}, ValueError, "stray '1'"),
-        ({"subscripts": "mkl,kn->mn"}, ValueError, "a has 2 modes"),
+        ({"subscripts": "mkl,kn->mn"}, ValueError, "Operand 0 has 2 modes"),
         ({"subscripts": "mm,mn->mn"}, ValueError, "diagonal"),
         ({"subscripts": "mk,jn->mn"}, ValueError, "sum within one operand"),
         ({"along": "n"}, ValueError, "along must be a label of a, not 'n'"),

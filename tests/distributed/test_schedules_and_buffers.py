@@ -79,7 +79,7 @@ def test_shares_are_torchs_chunks(extent, ranks):
         ({"schedule": "ring"}, ValueError, "one of all-gather-a, .* not 'ring'"),
         ({"ranks": 0}, ValueError, "ranks must be at least 1"),
         ({"m": -1}, ValueError, "m must be at least 0"),
-        ({"k": 2.5}, TypeError, "k must be an integer"),
+        ({"k": 2.5}, TypeError, "k must be a whole number"),
         ({"d_dtype": "float3"}, TypeError, "not supported"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..arrays import Spec
 from ..rounding import ceil_div
-from .schedule import Schedule, Shape, at_least
+from .schedule import Schedule, Shape, checked_extents, checked_place
 
 
 class Bytes(NamedTuple):
@@ -67,8 +67,8 @@ def buffer_layout(
     A buffer has `dtype` unless it is given its own. D's buffer holds the partial sums, so its type is `gemm`'s
     `partials`. `batch` is the batch shape of the tensor that travels.
     """
-    schedule, ranks = Schedule(schedule), at_least(1, "ranks", ranks)
-    m, n, k = (at_least(0, name, extent) for name, extent in zip("mnk", (m, n, k), strict=True))
+    schedule, (_, ranks) = Schedule(schedule), checked_place(0, ranks)
+    m, n, k = checked_extents(m, n, k)
     widths = Bytes(*(Spec((), dtype if own is None else own).nbytes for own in (a_dtype, b_dtype, c_dtype, d_dtype)))
     tiled, across = (n, m) if schedule.operand else (m, n)
     row_bytes = k * widths[schedule.operand] if schedule.gathers else across * widths.d

@@ -25,10 +25,7 @@ def contract_dtensors(request: Request, a: Any, b: Any, c: Any, out: Any, alpha:
         raise ValueError("DTensors carry their own group and extents: leave out group and extent.")
 
     equation = Equation.read(request.subscripts, (a.shape, b.shape))
-    extents = dict(zip(equation.a, a.shape, strict=True))
-    for label, extent in zip(equation.b, b.shape, strict=True):
-        if extents.setdefault(label, extent) != extent:
-            raise ValueError(f"Index {label} is {extents[label]} in a but {extent} in b.")
+    extents = equation.extents(a.shape, b.shape)
     shape = torch.Size(extents[label] for label in equation.d)
     axis = equation.d.index(_sharded_in_result(request, equation, a, b))
     if out is not None and (out.shape, _sharded_axis(out)) != (shape, axis):

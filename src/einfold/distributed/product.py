@@ -7,12 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-import einfold
-
-from ..arrays.spec import broadcasts, span_of
+from ..arrays import Spec
+from ..arrays.dtype_names import dtype_of
+from ..arrays.spec import broadcasts
+from ..arrays.torch_tensors import TORCH
+from ..frontend.call import describe_call
+from ..frontend.checks import settle
+from ..frontend.overlap import Footprint, overlaps_itself
+from ..frontend.request import Request as StepRequest
+from ..frontend.request import whole_count
+from ..frontend.scalars import Scaling, read_scalars
 from .equation import Equation
 from .request import Request
-from .schedule import Schedule, Shape, at_least, shard_range
+from .schedule import Schedule, Shape, shard_range
 
 CAPACITY = 1024
 TRANSPORTS = {"cpu": ("gloo",), "cuda": ("symmetric", "nccl")}
@@ -73,28 +80,13 @@ def describe(
         if torch._C._are_functorch_transforms_active() or _has_tangent(x):
             raise ValueError("Neither torch.func's transforms nor forward-mode tangents can follow a tile to a peer.")
     types = Types(a.dtype, b.dtype, *(None if x is None else x.dtype for x in (c, out)))
-    dtypes = _result_and_sum_types(request, types, alpha, beta)
-    product = _product(request, a.shape, b.shape, a.device, types, dtypes, rank, ranks)
+    *_, scaling = read_scalars(alpha, beta, c is not None)
+    product = _product(request, a.shape, b.shape, a.device, types, scaling, rank, ranks)
     if c is not None and not broadcasts(c.shape, product.shape):
         raise ValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to this rank's {product.shape}.")
     if out is not None:
         _check_out(named, product.shape)
     return product
-
-
-@lru_cache(CAPACITY)
-def _result_and_sum_types(request: Request, types: Types, alpha: Any, beta: Any) -> tuple[torch.dtype, torch.dtype]:
-    """einfold's own rules and checks, by way of an empty product. Only the kind of the second type matters."""
-    a, b, c, out = (dtype and torch.empty(0, dtype=dtype, device="cpu") for dtype in types)
-    limit = None if request.workspace is None else at_least(0, "workspace", request.workspace)
-    options: dict[str, Any] = {"alpha": alpha, "beta": beta, "precision": request.precision, "workspace": limit}
-    try:
-        result = einfold.contract("i,i->i", a, b, c, out=out, out_dtype=request.out_dtype, **options).dtype
-    except (ValueError, TypeError) as error:
-        raise type(error)(str(error).removeprefix('contract("i,i->i") got shapes (0,) and (0,). ')) from None
-    if types.a.is_floating_point or types.b.is_floating_point:
-        return result, torch.float32
-    return result, einfold.contract("i,i->i", a, b, c, **options).dtype
 
 
 @lru_cache(CAPACITY)
@@ -104,7 +96,7 @@ def _product(
     b_shape: Shape,
     device: torch.device,
     types: Types,
-    dtypes: tuple[torch.dtype, torch.dtype],
+    scaling: Scaling,
     rank: int,
     ranks: int,
 ) -> Product:
@@ -116,8 +108,8 @@ def _product(
         raise ValueError(f"The transport on {device} must be {choices}, not {request.transport!r}.")
     equation = Equation.read(request.subscripts, shapes)
     extents = _whole_extents(request, equation, shapes, rank, ranks)
-    result, sums = dtypes
-    partials = result if request.partials is None else getattr(torch, einfold.Spec((), request.partials).dtype.name)
+    result, sums = _result_and_sum_types(request, types, scaling)
+    partials = result if request.partials is None else _torch_dtype(request.partials)
     if not schedule.gathers or label not in equation.d:
         _check_partials(partials, result, sums, types)
 
@@ -134,23 +126,34 @@ def _whole_extents(
 ) -> dict[str, int]:
     """Each label's extent on this rank, but the tiled label's over all of them."""
     schedule, label = Schedule(request.schedule), request.along
-    extents = [dict(zip(term, shape, strict=True)) for term, shape in zip(equation, shapes, strict=False)]
-    tiled, other = extents[schedule.operand], extents[1 - schedule.operand]
+    tiled, other = (dict(zip(equation[x], shapes[x], strict=True)) for x in (schedule.operand, 1 - schedule.operand))
     if label not in tiled or not (schedule.gathers or label in equation.d):
         places = "ab"[schedule.operand] + ("" if schedule.gathers else " and of the result")
         raise ValueError(f"For {schedule}, along must be a label of {places}, not {label!r}.")
-    held, stated = tiled[label], None if request.extent is None else at_least(0, "extent", request.extent)
+    held, stated = tiled[label], None if request.extent is None else whole_count("extent", request.extent, "indices")
     if schedule.gathers:
         whole = tiled[label] = other.get(label, held * ranks) if stated is None else stated
         if held != (share := len(shard_range(whole, rank=rank, ranks=ranks))):
             raise ValueError(f"The shard has {held} along {label}, but this rank's share of {whole} is {share}.")
     elif stated not in (None, held):
         raise ValueError(f"extent is {stated}, but index {label} is {held}.")
-    in_a, in_b = extents
-    for each, extent in in_a.items():
-        if in_b.get(each, extent) != extent:
-            raise ValueError(f"Index {each} is {extent} in a but {in_b[each]} in b.")
-    return in_a | in_b
+    in_a, in_b = (other, tiled) if schedule.operand else (tiled, other)
+    return equation.extents([*in_a.values()], [*in_b.values()])
+
+
+def _result_and_sum_types(request: Request, types: Types, scaling: Scaling) -> tuple[torch.dtype, torch.dtype]:
+    """`einfold.contract`'s rules, and its checks of the options, for a product of scalars of these types."""
+    names = "operand 0", "operand 1", "c", "out"
+    scalars = {name: Spec((), dtype) for name, dtype in zip(names, types, strict=True) if dtype}
+    limit = None if request.workspace is None else whole_count("workspace", request.workspace)
+    step = StepRequest("contract", ",->", precision=request.precision, out_dtype=request.out_dtype)
+    resolved = settle(describe_call(step, TORCH, scalars, limit, scaling)).types
+    return _torch_dtype(resolved.result), _torch_dtype(resolved.scalar)
+
+
+def _torch_dtype(name: Any) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, dtype_of(name).name)
+    return dtype
 
 
 def _check_partials(partials: torch.dtype, result: torch.dtype, sums: torch.dtype, types: Types) -> None:
@@ -179,25 +182,18 @@ def _check_out(named: dict[str, torch.Tensor], shape: Shape) -> None:
         raise ValueError(f"out has shape {tuple(out.shape)}, but this rank's result has {shape}.")
     if torch.is_grad_enabled() and any(x.requires_grad for x in named.values()):
         raise ValueError("out records no gradients, but a tensor requires grad. Leave out out.")
-    if out.numel() and not _modes_nest(out):
-        raise ValueError(f"out overlaps itself, or its modes interleave: its strides are {out.stride()}.")
-    written = _span(out)
+    layouts = {name: (x.shape, x.stride(), x.dtype) for name, x in named.items()}
+    written, is_tangled = _footprint(*layouts["out"])
+    if is_tangled:
+        raise ValueError(f"out overlaps itself: it has shape {shape} and strides {out.stride()}.")
     for name, x in named.items():
-        is_out = (x.data_ptr(), x.shape, x.stride(), x.dtype) == (out.data_ptr(), shape, out.stride(), out.dtype)
-        read = _span(x)
-        if max(read.start, written.start) < min(read.stop, written.stop) and not (is_out and name in ("c", "out")):
+        is_out = name in ("c", "out") and (x.data_ptr(), layouts[name]) == (out.data_ptr(), layouts["out"])
+        if not is_out and written.meets(out.data_ptr(), _footprint(*layouts[name])[0], x.data_ptr()):
             raise ValueError(f"out overlaps {name}, which later steps would still have to read.")
 
 
-def _modes_nest(x: torch.Tensor) -> bool:
-    reach = 0
-    for stride, extent in sorted(zip(x.stride(), x.shape, strict=True)):
-        if extent > 1 and stride <= reach:
-            return False
-        reach += (extent - 1) * stride
-    return True
-
-
-def _span(x: torch.Tensor) -> range:
-    low, high = span_of(x.shape, x.stride(), x.itemsize)
-    return range(x.data_ptr() + low, x.data_ptr() + high)
+@lru_cache(CAPACITY)
+def _footprint(shape: Shape, strides: Shape, dtype: torch.dtype) -> tuple[Footprint, bool]:
+    """And whether the tensor overlaps itself."""
+    spec = Spec(shape, dtype, strides=strides)
+    return Footprint(spec), overlaps_itself(spec)

@@ -1,9 +1,9 @@
 """The four schedules, as plain data: what each rank holds, and its tile and peers at each step."""
 
-import operator
 from enum import StrEnum
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
+from ..frontend.request import whole_count
 from ..rounding import ceil_div
 
 Shape = tuple[int, ...]
@@ -48,7 +48,7 @@ class Schedule(StrEnum):
         return int(self in (Schedule.ALL_GATHER_B, Schedule.REDUCE_SCATTER_B))
 
     def steps(self, *, rank: int, ranks: int) -> tuple[Step, ...]:
-        _check_rank(rank, ranks)
+        rank, ranks = checked_place(rank, ranks)
         ahead = [(rank + distance) % ranks for distance in range(ranks)]
         if self.gathers:
             return Step(rank, None, None), *(Step(ahead[i], ahead[i], ahead[-i]) for i in range(1, ranks))
@@ -56,6 +56,7 @@ class Schedule(StrEnum):
 
     def shard_shapes(self, m: int, n: int, k: int, *, rank: int, ranks: int, batch: Shape = ()) -> ShardShapes:
         """What a rank holds of A, which is (m, k), of B, which is (k, n), and of the result."""
+        m, n, k = checked_extents(m, n, k)
         own_m, own_n, own_k = (len(shard_range(extent, rank=rank, ranks=ranks)) for extent in (m, n, k))
         a, b, d = {
             Schedule.ALL_GATHER_A: ((own_m, k), (k, own_n), (m, own_n)),
@@ -68,21 +69,19 @@ class Schedule(StrEnum):
 
 def shard_range(extent: int, *, rank: int, ranks: int) -> range:
     """A rank's share of a mode. As in `torch.chunk` and DTensor, the last shares may be short or empty."""
-    _check_rank(rank, ranks)
-    length = ceil_div(at_least(0, "An extent", extent), ranks)
+    extent, (rank, ranks) = whole_count("An extent", extent, "indices"), checked_place(rank, ranks)
+    length = ceil_div(extent, ranks)
     return range(min(rank * length, extent), min((rank + 1) * length, extent))
 
 
-def at_least(least: int, name: str, value: Any) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
-    if count < least:
-        raise ValueError(f"{name} must be at least {least}, not {count}.")
-    return count
+def checked_extents(m: int, n: int, k: int) -> Shape:
+    return tuple(whole_count(name, extent, "indices") for name, extent in zip("mnk", (m, n, k), strict=True))
 
 
-def _check_rank(rank: int, ranks: int) -> None:
-    if at_least(0, "rank", rank) >= at_least(1, "ranks", ranks):
+def checked_place(rank: int, ranks: int) -> tuple[int, int]:
+    rank, ranks = whole_count("rank", rank, "ranks"), whole_count("ranks", ranks, "ranks")
+    if not ranks:
+        raise ValueError("ranks must be at least 1, not 0.")
+    if rank >= ranks:
         raise ValueError(f"rank must be below ranks, which is {ranks}, not {rank}.")
+    return rank, ranks
