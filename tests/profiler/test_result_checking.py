@@ -42,7 +42,7 @@ def test_an_unwritten_element_fails(machine):
     result[0, 4, 6] = reference.poisoned()[0, 4, 6]
     verdict = reference.check(result)
     assert (verdict.wrong_elements, verdict.worst_index) == (1, (0, 4, 6))
-    assert "unwritten" in str(verdict)
+    assert "NaN" in str(verdict)
 
 
 @pytest.mark.parametrize(

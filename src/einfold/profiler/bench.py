@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from .case import Case
 from .csv_log import CsvLog
 from .machine import Machine
-from .race import Result, race
+from .race import RaceOptions, Result, race
 from .recorded import MAX_DRIFT, PEER, Recording
 from .report import Report
 
@@ -45,7 +45,7 @@ def run_bench(
         report.say(f"Cases: {len(cases)}, of up to {largest / 1e6:,.0f} MB. Device: {machine.name}.")
         stack.callback(conclude)
         for case in stack.enter_context(closing(_with_progress(console, cases))):
-            result = race(machine, case, repeats)
+            result = race(machine, case, RaceOptions(repeats=repeats))
             if recording:
                 result = recording.applied_to(result)
             results.append(result)

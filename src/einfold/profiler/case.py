@@ -1,21 +1,33 @@
 """One contraction to measure."""
 
+import cmath
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from .. import dtypes
-from ..dtypes import DType, is_exact, is_fp8
+from ..arrays import Operand, Spec
+from ..arrays.spec import dense_strides, span_of
+from ..dtypes import DType, is_exact, is_fp8, is_inexact
+from ..frontend.call import Call
+from ..frontend.checks import settle
+from ..frontend.lowering import Lowering
+from ..frontend.request import Request
+from ..frontend.scalars import Number, Scaling, read_scalars
 from ..frontend.type_rules import accumulator_for, promote
-from ..problem import ROLES, Activation, Element, Mode, Problem, Role
+from ..problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, Activation, Problem, Role
 
 Scales = Literal["tensor", "vector"]
 Precision = Literal["highest", "high"]
 
-_SHORT_NAMES = {
+OPERANDS: tuple[Role, ...] = ("a", "b")
+SCALES: tuple[Role, ...] = ("scale_a", "scale_b")
+DTYPE_FIELDS: dict[Role, str] = {role: f"{role}_dtype" for role in ROLES} | {"a": "dtype", "d": "out_dtype"}
+
+_DTYPES = dtypes.BY_NAME | {
     "e4m3": dtypes.float8_e4m3fn,
     "e5m2": dtypes.float8_e5m2,
     "bf16": dtypes.bfloat16,
@@ -25,9 +37,6 @@ _SHORT_NAMES = {
     "c64": dtypes.complex64,
     "c128": dtypes.complex128,
 }
-# torch can do next to nothing with the wider unsigned types.
-_DTYPES = {name: dtype for name, dtype in dtypes.BY_NAME.items() if dtype.kind != "uint" or dtype.size == 1}
-_RANKS = {"bool": 0, "uint": 1, "int": 1, "float": 2, "complex": 3}
 
 # Letters only, because that is what every peer takes.
 _EQUATION = re.compile(r"([a-zA-Z]*)(?:,([a-zA-Z]*))?->([a-zA-Z]*)")
@@ -38,14 +47,14 @@ MAX_BYTES, MAX_FLOPS = 10**12, 10**16
 
 def dtype_named(name: str) -> DType:
     """The type that a user means by a long or short name, in any letter case."""
-    if dtype := (_DTYPES | _SHORT_NAMES).get(name.strip().lower()):
+    if dtype := _DTYPES.get(name.strip().lower()):
         return dtype
-    raise ValueError(f"dtype {name!r} is not one of {', '.join(_DTYPES)}.")
+    raise ValueError(f"dtype {name!r:.40} is not one of {', '.join(dtypes.BY_NAME)}.")
 
 
 @dataclass(frozen=True)
 class Case:
-    """A contraction of one or two row-major operands into a row-major result, and perhaps an epilogue.
+    """A call of `contract` without its data. docs/bench.md describes the fields.
 
     Cases of one `suite`, `group` and `dtype` share a geometric mean.
     """
@@ -58,14 +67,27 @@ class Case:
     group: str = ""
     b_dtype: DType | None = None
     out_dtype: DType | None = None
-    scales: Scales | None = None  # one for each operand, or one for each place along an operand's kept modes
-    bias: bool = False  # along the result's last mode
+    scales: Scales | None = None  # short for scale_a and scale_b: with no labels, or with each operand's kept ones
+    bias: bool = False  # short for a c along the result's last mode
     activation: Activation | None = None
     precision: Precision = "highest"
+    c: str | None = None  # its labels, as for each scale
+    c_dtype: DType | None = None
+    scale_a: str | None = None
+    scale_a_dtype: DType | None = None
+    scale_b: str | None = None
+    scale_b_dtype: DType | None = None
+    alpha: complex = 1
+    beta: complex | None = None  # 1 if there is a c
+    conj: Collection[Role] = ()
+    accumulate: DType | None = None
+    strides: Mapping[Role, tuple[int, ...]] = field(default_factory=dict)  # in elements; row-major where absent
+    alignment: Mapping[Role, int] = field(default_factory=dict)  # in bytes; MAX_ALIGNMENT where absent
 
     def __post_init__(self) -> None:
         self._check_labels()
         self._check_options()
+        self._check_layouts()
         if self.footprint > MAX_BYTES or self.problem.flops > MAX_FLOPS:
             raise ValueError(f"{self.name} is too large: the limits are {MAX_BYTES:.0e} bytes, {MAX_FLOPS:.0e} flops.")
 
@@ -91,20 +113,34 @@ class Case:
 
     @cached_property
     def result_dtype(self) -> DType:
-        """`out_dtype`, or else the operands' type, which is widened for arithmetic on 8-bit numbers."""
+        """`out_dtype`, or else the operands' type, widened for arithmetic on 8-bit numbers and to suit the epilogue."""
         common = promote(self.operand_dtypes, torch_rules=True)
         only_moves = len(self.terms) == 2 and set(self.terms[0]) == set(self.terms[1]) and not self.has_epilogue
         if self.out_dtype or only_moves:
             return self.out_dtype or common
+        factors = [dtypes.BY_NAME[name] for name in self._scaling if name] + [self.c_dtype or common]
+        factors += [self._scale_dtype(role) for role in SCALES if role in self.labels]
+        if any(dtype.kind == "complex" for dtype in factors):
+            return promote([common, dtypes.complex64], torch_rules=True)
         if any(map(is_fp8, self.operand_dtypes)) and all(dtype.size == 1 for dtype in self.operand_dtypes):
             return dtypes.bfloat16
-        if is_exact(common) and (self.scales or self.activation):
+        if is_exact(common) and (self.activation or any(map(is_inexact, factors))):
             return dtypes.float32
         return accumulator_for(common) if common.size == 1 else common
 
     @property
     def has_epilogue(self) -> bool:
-        return bool(self.scales or self.bias or self.activation)
+        return bool(self.labels.keys() & EPILOGUE_INPUTS or self.activation or self.alpha != 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the equation, the extents and the one dtype say all that there is to say."""
+        return self == Case(self.name, self.equation, self.extents, self.dtype, self.suite, self.group)
+
+    @property
+    def has_out(self) -> bool:
+        """Whether the result has a layout of its own, and so is written to an `out`."""
+        return "d" in self.strides or "d" in self.alignment
 
     @property
     def is_matrix_product(self) -> bool:
@@ -116,59 +152,101 @@ class Case:
 
     @property
     def footprint(self) -> int:
-        """The bytes that the operands and the result occupy."""
-        return self.footprint_at(self.extents)
+        """The bytes that the operands, C and the result occupy, gaps included."""
+        return self.footprint_at(self.extents, self.strides)
 
-    def footprint_at(self, extents: Mapping[str, int]) -> int:
-        tensors = zip(self.terms, (*self.operand_dtypes, self.result_dtype), strict=True)
-        return sum(dtype.size * prod(extents[label] for label in term) for term, dtype in tensors)
+    def footprint_at(self, extents: Mapping[str, int], strides: Mapping[Role, tuple[int, ...]]) -> int:
+        def occupied(role: Role, term: str, dtype: DType) -> int:
+            shape = [extents[label] for label in term]
+            low, high = span_of(shape, strides[role], 1) if role in strides else (0, prod(shape))
+            return (high - low) * dtype.size
+
+        return sum(occupied(role, *tensor) for role, tensor in self.tensors.items() if role not in SCALES)
+
+    @cached_property
+    def labels(self) -> dict[Role, str]:
+        """Those of every tensor that the case has, the epilogue's included."""
+        *operands, d = self.terms
+        labels: dict[Role, str | None] = {**dict(zip(OPERANDS, operands, strict=False)), "d": d}
+        labels |= {"c": d[-1:] if self.bias else self.c, "scale_a": self.scale_a, "scale_b": self.scale_b}
+        for role, term in zip(SCALES, operands if self.scales else (), strict=False):
+            labels[role] = "".join(label for label in d if label in term and self.scales == "vector")
+        return {role: term for role, term in labels.items() if term is not None}
 
     @cached_property
     def tensors(self) -> dict[Role, tuple[str, DType]]:
-        """The labels and type of every tensor that the case has, the epilogue's included."""
-        *operands, d = self.terms
-        tensors: dict[Role, tuple[str, DType]] = {"d": (d, self.result_dtype)}
-        roles: tuple[tuple[Role, Role], ...] = (("a", "scale_a"), ("b", "scale_b"))
-        for (role, scale), term, dtype in zip(roles, operands, self.operand_dtypes, strict=False):
-            tensors[role] = term, dtype
-            if self.scales:
-                kept = "".join(label for label in d if label in term)
-                tensors[scale] = kept if self.scales == "vector" else "", dtypes.float32
-        if self.bias:
-            tensors["c"] = d[-1:], self.result_dtype
-        return tensors
+        """The labels and type of each."""
+        types = dict(zip(OPERANDS, self.operand_dtypes, strict=False))
+        types |= {"c": self.c_dtype or self.result_dtype, "d": self.result_dtype}
+        return {role: (term, types.get(role) or self._scale_dtype(role)) for role, term in self.labels.items()}
+
+    def operand(self, role: Role) -> Operand:
+        """A tensor as `contract` gets it. C and the scales have all of the result's modes, or none."""
+        term, dtype = self.tensors[role]
+        shape = [self.extents[label] for label in term]
+        strides = list(self.strides.get(role, dense_strides(shape)))
+        if role in EPILOGUE_INPUTS and term:
+            axes = [term.find(label) for label in self.terms[-1]]
+            shape, strides = ([values[axis] if axis >= 0 else 1 for axis in axes] for values in (shape, strides))
+        alignment = min(self.alignment.get(role, MAX_ALIGNMENT), MAX_ALIGNMENT)
+        return Operand(Spec(shape, dtype, strides=strides), alignment, self.conjugates(role))
 
     @cached_property
     def problem(self) -> Problem:
         """The case as the planners see it. Flops, bytes and floors are counted on this."""
-        terms = [self.tensors[role][0] if role in self.tensors else "" for role in ROLES]
-        modes = [
-            Mode(label, extent, *(self._stride(term, label) for term in terms))
-            for label, extent in self.extents.items()
-        ]
-        elements = {role: Element(dtype) for role, (_, dtype) in self.tensors.items()}
-        accumulator = accumulator_for(promote(self.operand_dtypes, torch_rules=True))
-        return Problem.of(
-            [mode for mode in modes if mode.d],
-            [mode for mode in modes if not mode.d],
-            a=elements["a"],
-            b=elements.get("b"),
-            c=elements.get("c"),
-            d=elements["d"],
-            accumulator=accumulator,
-            scalar=dtypes.float32 if is_exact(accumulator) and not is_exact(self.result_dtype) else accumulator,
-            scale_a=elements.get("scale_a"),
-            scale_b=elements.get("scale_b"),
-            activation=self.activation,
-            tf32=self.precision == "high" and accumulator in (dtypes.float32, dtypes.complex64),
-        )
+        return self._lowered(presum=False)[0]
+
+    @property
+    def steps(self) -> list[Problem]:
+        """What `contract` runs: `problem` alone, unless it first sums an operand over labels that only it has."""
+        return self._lowered(presum=True)
+
+    @property
+    def scalars(self) -> tuple[Number, Number]:
+        """Alpha and beta, as integers where they are whole."""
+        return read_scalars(self.alpha, self.beta, "c" in self.labels)[:2]
+
+    def conjugates(self, role: Role) -> bool:
+        return role in self.conj and self.tensors[role][1].kind == "complex"
+
+    def retyped(self, types: Mapping[Role, DType]) -> "Case":
+        """With these types for its tensors, and the default one for any other."""
+        fields: dict[str, Any] = {name: types.get(role) for role, name in DTYPE_FIELDS.items()}
+        return replace(self, **fields)
 
     def epilogue_suits(self, dtype: DType) -> bool:
-        return not (dtype.kind == "bool" and self.has_epilogue) and not (dtype.kind == "complex" and self.activation)
+        if dtype.kind == "complex":
+            return not self.activation
+        return not (any(number.imag for number in self.scalars) or (dtype.kind == "bool" and self.has_epilogue))
 
-    def _stride(self, term: str, label: str) -> int:
-        shape = [self.extents[each] for each in term]
-        return sum(prod(shape[axis + 1 :]) for axis, each in enumerate(term) if each == label)
+    @property
+    def _scaling(self) -> Scaling:
+        return read_scalars(self.alpha, self.beta, "c" in self.labels)[-1]
+
+    def _scale_dtype(self, role: Role) -> DType:
+        return (self.scale_a_dtype if role == "scale_a" else self.scale_b_dtype) or dtypes.float32
+
+    def _lowered(self, presum: bool) -> list[Problem]:
+        """By the front end's own rules, as for torch's tensors."""
+        given = {role: self.operand(role) for role in self.labels}
+        call = Call(
+            Request("contract", self.equation, accumulate=self.accumulate, activation=self.activation),
+            tuple(given[role] for role in OPERANDS if role in given),
+            c=given.get("c"),
+            scale_a=given.get("scale_a"),
+            scale_b=given.get("scale_b"),
+            out=given["d"],
+            buffer=None,
+            workspace_limit=None,
+            scaling=self._scaling,
+            torch_rules=True,
+            tf32=self.precision == "high",
+            shares_cores=False,
+        )
+        try:
+            return [step.problem for step in Lowering(settle(call), {}, presum=presum).steps]
+        except TypeError as error:
+            raise ValueError(str(error)) from None
 
     def _check_labels(self) -> None:
         labels, d = "".join(self.terms[:-1]), self.terms[-1]
@@ -183,16 +261,41 @@ class Case:
                 raise ValueError(f"extent {label!r} is not a label of {self.equation!r}.")
             if type(extent) is not int or not 1 <= extent <= MAX_BYTES:
                 raise ValueError(f"extent {label} must be an integer from 1 to {MAX_BYTES:.0e}, not {extent!r:.40}.")
+        for role in EPILOGUE_INPUTS:
+            term = self.labels.get(role, "")
+            if len(set(term) & set(d)) != len(term):
+                raise ValueError(f"{role} {term!r:.40} must be labels of the result {d!r}, each at most once.")
 
     def _check_options(self) -> None:
-        for field, kind in (("scales", Scales), ("activation", Activation), ("precision", Precision)):
-            if (value := getattr(self, field)) is not None and value not in get_args(kind):
-                raise ValueError(f"{field} {value!r:.40} is not one of {', '.join(get_args(kind))}.")
+        for name, kind in (("scales", Scales), ("activation", Activation), ("precision", Precision)):
+            if (value := getattr(self, name)) is not None and value not in get_args(kind):
+                raise ValueError(f"{name} {value!r:.40} is not one of {', '.join(get_args(kind))}.")
+        if self.bias and self.c is not None:
+            raise ValueError("bias is short for a c: give one or the other.")
+        if self.scales and (self.scale_a, self.scale_b) != (None, None):
+            raise ValueError("scales is short for scale_a and scale_b: give one or the other.")
         if self.b_dtype and len(self.terms) < 3:
             raise ValueError(f"b_dtype is given, but {self.equation!r} has one operand.")
-        common, result = promote(self.operand_dtypes, torch_rules=True), self.result_dtype
-        if not (self.epilogue_suits(common) and self.epilogue_suits(result)):
-            raise ValueError("a bool case takes no scales, bias or activation, and a complex one no activation.")
-        least_rank = max(_RANKS[common.kind], _RANKS["float"] if self.scales or self.activation else 0)
-        if _RANKS[result.kind] < least_rank or (common.kind == "bool" and result != common):
-            raise ValueError(f"out_dtype {result} is the wrong kind of type for this result.")
+        for role in EPILOGUE_INPUTS:
+            if getattr(self, DTYPE_FIELDS[role]) and role not in self.labels:
+                raise ValueError(f"{role}_dtype is given, but there is no {role}.")
+        if not all(map(cmath.isfinite, self.scalars)):
+            raise ValueError("alpha and beta must be finite.")
+
+    def _check_layouts(self) -> None:
+        by_field: dict[str, Collection[Any]] = {"strides": self.strides, "alignment": self.alignment, "conj": self.conj}
+        for name, roles in by_field.items():
+            choices = [role for role in self.labels if (name, role) != ("conj", "d")]
+            for role in roles:
+                if role not in choices:
+                    raise ValueError(f"{name} names {role!r:.40}, which is not one of {', '.join(choices)}.")
+        for role, strides in self.strides.items():
+            term = self.labels[role]
+            if len(strides) != len(term) or any(type(each) is not int or abs(each) > MAX_BYTES for each in strides):
+                raise ValueError(
+                    f"strides of {role} must be an integer within {MAX_BYTES:.0e} for each label of {term!r}, "
+                    f"not {strides!r:.80}."
+                )
+        for role, alignment in self.alignment.items():
+            if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+                raise ValueError(f"alignment of {role} must be a power of two, in bytes, not {alignment!r:.40}.")

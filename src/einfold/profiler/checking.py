@@ -2,42 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import ml_dtypes
-import numpy as np
 
 from .. import dtypes
-from ..dtypes import DType, is_exact, is_fp8
-from ..problem import size
-from .case import Case
-from .machine import INTEGER_LIMIT, Array, Inputs, Machine
+from ..dtypes import DType, is_exact, is_inexact
+from ..problem import Role, size
+from ..testing import Comparison, Tolerances, compare, tolerances
+from .case import OPERANDS, SCALES, Case
+from .inputs import INTEGER_LIMIT, blank
+from .machine import Array, Inputs, Machine
 
 # The most elements of a tensor handled at once. This bounds the temporaries, and leaves at most 24 modes longer than 1
 # in a piece, which torch's copy kernels can take.
 PIECE = 2**24
-_HOST_PIECE = 2**15  # a CPU compares faster while the temporaries stay in its cache
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`error` is the worst element's error over what rounding allows it, and infinite for NaN or a wrong integer."""
-
-    error: float
-    wrong_elements: int
-    worst_index: tuple[int, ...]
-
-    @property
-    def passed(self) -> bool:
-        return self.wrong_elements == 0
-
-    def __str__(self) -> str:
-        worst = (
-            f"{self.error:.3g} times the tolerance"
-            if math.isfinite(self.error)
-            else "unwritten, not finite or an unequal integer"
-        )
-        return f"{self.wrong_elements} elements wrong; the worst, at {self.worst_index}, is {worst}"
 
 
 class Reference:
@@ -45,65 +23,105 @@ class Reference:
 
     def __init__(self, machine: Machine, case: Case, inputs: Inputs) -> None:
         self._machine, self._case = machine, case
-        self._is_exact = is_exact(case.result_dtype)
-        self._wide = dtypes.complex128 if case.result_dtype.kind == "complex" else dtypes.float64
-        total = machine.full(case.shapes[-1], 0, case.result_dtype if self._is_exact else self._wide)
+        accumulator, scalar, result = case.problem.accumulator, case.problem.scalar, case.result_dtype
+        total = self._sum(inputs)
+        if is_exact(accumulator):
+            total = machine.convert(total, accumulator)  # it wraps
+        wide = dtypes.int64 if is_exact(scalar) else _wide(scalar)
+        epilogue = inputs._replace(operands=()).mapped(lambda array: machine.convert(array, wide))
+        total = epilogue.finish(case, machine.convert(total, wide))
+        if is_exact(scalar):
+            total = machine.convert(machine.convert(total, scalar), result if is_exact(result) else dtypes.float64)
+        self._expected = machine.activate(case.activation, total) if case.activation else total
+        self._is_truncated = is_inexact(scalar) and is_exact(result)
+        self._tolerances = _tolerances(case, _magnitude(machine, case, inputs))
+
+    def _sum(self, inputs: Inputs) -> Array:
+        machine, case = self._machine, self._case
+        accumulator = case.problem.accumulator
+        total_dtype = dtypes.int64 if is_exact(accumulator) else _wide(accumulator)
+        total = machine.full(case.shapes[-1], 0, total_dtype)
         for ranges in _pieces(case.terms, {label: range(extent) for label, extent in case.extents.items()}):
             *in_operands, in_result = (_index(term, ranges) for term in case.terms)
-            parts = [operand[index] for operand, index in zip(inputs.operands, in_operands, strict=True)]
-            part = machine.einsum(case.equation, *(machine.convert(part, self._wide) for part in parts))
-            if self._is_exact:  # float64 holds a piece's sum, and from int64 it wraps as the result does
-                part = machine.convert(machine.convert(part, dtypes.int64), case.result_dtype)
-            total[in_result] += part
-        bias = inputs.bias if inputs.bias is None or self._is_exact else machine.convert(inputs.bias, self._wide)
-        total = inputs._replace(bias=bias).finish(total)
-        self._expected = machine.activate(case.activation, total) if case.activation else total
+            parts = tuple(operand[index] for operand, index in zip(inputs.operands, in_operands, strict=True))
+            # float64 holds a piece's sum of integers exactly.
+            factors = (machine.convert(part, _wide(accumulator)) for part in Inputs(parts).factors(case))
+            total[in_result] += machine.convert(machine.einsum(case.equation, *factors), total_dtype)
+        return total
 
     def poisoned(self) -> Array:
-        """An `out` that is wrong everywhere, so that an element left unwritten fails the check."""
-        if self._is_exact:
-            return self._machine.convert(~self._expected, self._case.result_dtype)
-        return self._machine.full(self._case.shapes[-1], math.nan, self._case.result_dtype)
+        """An `out` of the case's layout that is wrong everywhere, so that an element left unwritten fails the check."""
+        machine, dtype = self._machine, self._case.result_dtype
+        out = blank(machine, self._case.operand("d"))
+        if dtype == dtypes.bool_:
+            out[...] = self._expected == 0
+        elif is_exact(dtype):
+            out[...] = machine.convert(machine.convert(self._expected, dtypes.int64) + 2**6, dtype)
+        return out
 
-    def check(self, result: Array) -> Verdict:
-        shape = self._case.shapes[-1]
-        if tuple(result.shape) != shape:
-            raise ValueError(f"The result has shape {tuple(result.shape)}, not {shape}.")
-        actual, expected = result.reshape(-1), self._expected.reshape(-1)
-        worst, position, wrong = 0.0, 0, 0
-        piece = min(PIECE, _HOST_PIECE) if self._machine.device == "cpu" else PIECE
-        for start in range(0, len(expected), piece):
-            errors = self._errors(actual[start : start + piece], expected[start : start + piece])
-            error = float(errors.max())
-            if error > worst:
-                worst, position = error, start + int(errors.argmax())
-            if error > 1:
-                wrong += int((errors > 1).sum())
-        return Verdict(worst, wrong, tuple(map(int, np.unravel_index(position, shape))))
+    def check(self, result: Array) -> Comparison:
+        dtype, (rtol, atol) = self._case.result_dtype, self._tolerances
+        if self._is_truncated:
+            result, atol = self._untruncated(result), atol + (dtype != dtypes.bool_)
+        comparison = compare(result, self._expected, rtol=rtol, atol=atol)
+        if comparison.non_finite and dtype.kind == "float":
+            return compare(self._without_overflow(result), self._expected, rtol=rtol, atol=atol)
+        return comparison
 
-    def _errors(self, actual: Array, expected: Array) -> Array:
-        if self._is_exact:
-            errors = self._machine.full((len(expected),), 0, dtypes.float32)
-            errors[actual != expected] = math.inf
-            return errors
-        relative, absolute = tolerances(self._case)
-        errors = abs(self._machine.convert(actual, self._wide) - expected) / (relative * abs(expected) + absolute)
-        errors[errors != errors] = math.inf
-        return errors
+    def _untruncated(self, result: Array) -> Array:
+        """The floats nearest to the expected ones that a result of integers could have wrapped around from."""
+        convert, dtype, expected = self._machine.convert, self._case.result_dtype, self._expected
+        if dtype == dtypes.bool_:
+            return expected * result + (result & (expected == 0))
+        whole, signed = convert(expected, dtypes.int64), dtypes.BY_NAME[dtype.name.removeprefix("u")]
+        return convert(whole + convert(convert(result, dtypes.int64) - whole, signed), dtypes.float64)
+
+    def _without_overflow(self, result: Array) -> Array:
+        """With the expected value wherever that is too large for the type, and the result is what it converts to."""
+        convert, dtype, (rtol, atol) = self._machine.convert, self._case.result_dtype, self._tolerances
+        actual, expected = (
+            convert(result, dtypes.float64).reshape(-1) + 0,
+            convert(self._expected, dtypes.float64).reshape(-1),
+        )
+        largest = float(ml_dtypes.finfo(dtype.name).max)  # type: ignore[no-untyped-call]
+        has_overflowed = actual != actual if dtype == dtypes.float8_e4m3fn else actual == expected * math.inf
+        excused = has_overflowed & (abs(expected) * (1 + rtol) + atol > largest)
+        actual[excused] = expected[excused]
+        return actual.reshape(result.shape)
 
 
-def tolerances(case: Case) -> tuple[float, float]:
-    """The relative error allowed for rounding a floating-point result, and the absolute error for summing it."""
-    problem, operands = case.problem, case.operand_dtypes
-    terms = size(problem.k)
-    typical_sum = math.sqrt(terms) * INTEGER_LIMIT ** sum(map(is_exact, operands))
-    # Roundings add up as a random walk. Tensor cores, which sum the narrow types, truncate: that drifts one way.
-    roundings = 16 * math.sqrt(terms) + (terms / 8 if all(dtype.size <= 2 for dtype in operands) else 0)
-    relative, share_of_sum = _epsilon(case.result_dtype), roundings * _epsilon(problem.scalar)
-    # TF32 drops bits of each factor, and the fp8 tensor cores drop bits of each term as they add it.
-    if problem.tf32 or (len(operands) == 2 and all(map(is_fp8, operands))):
-        relative, share_of_sum = relative + 2**-9, share_of_sum + 2**-6
-    return relative, share_of_sum * typical_sum
+def _tolerances(case: Case, magnitude: float) -> Tolerances:
+    problem, result = case.problem, case.result_dtype
+    return tolerances(
+        problem.scalar if is_exact(result) else result,
+        size(problem.k),
+        magnitude=magnitude,
+        operands=case.operand_dtypes,
+        accumulate=problem.accumulator if is_inexact(problem.accumulator) else problem.scalar,
+        tf32=problem.tf32,
+    )
+
+
+def _magnitude(machine: Machine, case: Case, inputs: Inputs) -> float:
+    """The typical size of what is added up."""
+    terms, (alpha, beta) = math.prod(case.extents[x] for x in case.extents if x not in case.terms[-1]), case.scalars
+
+    def spread(role: Role, array: Array) -> tuple[float, float]:
+        """The root mean square and the mean."""
+        dtype = case.tensors[role][1]
+        if not inputs.is_filled or role in SCALES:
+            return INTEGER_LIMIT if is_exact(dtype) else 1, 0
+        wide = machine.convert(array, _wide(dtype))
+        return float((abs(wide) ** 2).mean()) ** 0.5, float(abs(wide.mean()))
+
+    sizes, means = zip(*map(spread, OPERANDS, inputs.operands), strict=True)
+    scales = math.prod(spread(role, None)[0] for role in SCALES if role in case.labels)
+    total = abs(alpha) * scales * (math.sqrt(terms) * math.prod(sizes) + terms * math.prod(means))
+    return float(max(total, abs(beta) * spread("c", inputs.c)[0] if beta else 0))
+
+
+def _wide(dtype: DType) -> DType:
+    return dtypes.complex128 if dtype.kind == "complex" else dtypes.float64
 
 
 def _epsilon(dtype: DType) -> float:

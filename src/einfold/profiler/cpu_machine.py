@@ -1,23 +1,21 @@
 """Benchmarks on the CPU, with NumPy arrays."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arrays import Operand
 from ..cpu.activations import ACTIVATIONS
 from ..cpu.target import thread_count
 from ..dtypes import DType
-from ..problem import Activation
+from ..problem import MAX_ALIGNMENT, Activation
 from ..testing import CpuTimer, Run
 from . import cpu_peers, cpu_roofline
 from .case import Case
-from .machine import INTEGER_LIMIT, Inputs
-
-_STREAMS = 16  # of random numbers, drawn side by side
+from .machine import Inputs
 
 
 class CpuMachine:
@@ -27,26 +25,17 @@ class CpuMachine:
         self.name = f"a CPU, on {thread_count()} of its cores"
         self._peers = cpu_peers.installed()
         self.peer_names = tuple(self._peers)
-        self._generator = np.random.default_rng(0)
-
-    def random(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
-        if dtype.kind in ("int", "uint"):
-            lowest = 1 - INTEGER_LIMIT if dtype.kind == "int" else 0
-            return self._generator.integers(lowest, INTEGER_LIMIT, shape, np.int8).astype(dtype.name)
-        values = np.empty(shape, dtype.name if dtype.size >= 4 else np.float32)
-        parts = values.reshape(-1).view(values.real.dtype)
-
-        def fill(generator: np.random.Generator, stream: NDArray[Any]) -> None:
-            generator.standard_normal(out=stream, dtype=stream.dtype)
-            if dtype.kind == "complex":
-                stream *= 0.5**0.5
-
-        with ThreadPoolExecutor(thread_count()) as pool:
-            list(pool.map(fill, self._generator.spawn(_STREAMS), np.array_split(parts, _STREAMS)))
-        return self.convert(values, dtype)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> NDArray[Any]:
         return np.full(shape, value, dtype.name)
+
+    def laid_out(self, operand: Operand, value: float) -> NDArray[Any]:
+        """NumPy has no conjugate views, so a conjugate operand is a plain one."""
+        spec, (low, high) = operand.spec, operand.spec.span
+        memory = np.empty(high - low + MAX_ALIGNMENT, np.uint8)
+        start = (operand.alignment + low - memory.ctypes.data) % MAX_ALIGNMENT
+        memory[start : start + high - low].view(spec.dtype.name)[...] = value
+        return np.ndarray(spec.shape, spec.dtype.name, memory, start - low, spec.byte_strides)
 
     def convert(self, values: Any, dtype: DType) -> NDArray[Any]:
         return np.asarray(values).astype(dtype.name, copy=False)

@@ -1,7 +1,6 @@
-"""The libraries that einfold races on the CPU. Each takes NumPy arrays and makes a contiguous one."""
+"""The libraries that einfold races on the CPU. Each takes NumPy arrays and makes a contiguous one, or fills `out`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -21,30 +20,38 @@ Peer = Callable[[Case, Inputs], NDArray[Any]]
 
 
 def _numpy(case: Case, inputs: Inputs) -> NDArray[Any]:
-    accumulator = case.problem.accumulator.name
-    if case.is_matrix_product and all(x.dtype.kind in "iu" and x.itemsize <= 2 for x in inputs.operands):
+    accumulator, operands = case.problem.accumulator.name, inputs.factors(case)
+    if case.is_matrix_product and all(x.dtype.kind in "iu" and x.itemsize <= 2 for x in operands):
         # NumPy has no BLAS for integers, and float64 holds these sums.
-        wide = np.einsum(case.equation, *(x.astype(np.float64) for x in inputs.operands), optimize=True)
-        result = wide.astype(np.int64)
-    else:
-        is_widened = case.result_dtype.size > case.dtype.size
-        operands = [x.astype(accumulator, copy=False) if is_widened else x for x in inputs.operands]
-        result = np.einsum(case.equation, *operands, optimize=True)
-    return _finished(case, inputs, result)
+        wide = np.einsum(case.equation, *(x.astype(np.float64) for x in operands), optimize=True)
+        return _finished(case, inputs, wide.astype(np.int64))
+    if case.accumulate or case.result_dtype.size > case.dtype.size:
+        operands = [x.astype(accumulator, copy=False) for x in operands]
+    is_last_step = not case.has_epilogue and inputs.out is not None and inputs.out.dtype == np.result_type(*operands)
+    result: NDArray[Any] = np.einsum(case.equation, *operands, optimize=True, out=inputs.out if is_last_step else None)
+    return result if is_last_step else _finished(case, inputs, result)
 
 
 def _tblis(case: Case, inputs: Inputs) -> NDArray[Any]:
     import pytblis
 
-    return _finished(case, inputs, pytblis.einsum(case.equation, *inputs.operands))
+    return _finished(case, inputs, pytblis.einsum(case.equation, *inputs.factors(case)))
 
 
 def _finished(case: Case, inputs: Inputs, result: NDArray[Any]) -> NDArray[Any]:
-    result = inputs.finish(result)
+    result = inputs.finish(case, result)
     if case.activation:
         result = ACTIVATIONS[case.activation](np.asarray(result, case.problem.scalar.name))
-    is_view = np.may_share_memory(result, inputs.operands[0])
-    return np.asarray(result).astype(case.result_dtype.name, order="C", copy=is_view)
+    return _delivered(case, inputs, result)
+
+
+def _delivered(case: Case, inputs: Inputs, result: NDArray[Any]) -> NDArray[Any]:
+    if inputs.out is None:
+        is_view = np.may_share_memory(result, inputs.operands[0])
+        return np.asarray(result).astype(case.result_dtype.name, order="C", copy=is_view)
+    out: NDArray[Any] = inputs.out
+    np.copyto(out, result, casting="unsafe")
+    return out
 
 
 def _torch(case: Case, inputs: Inputs) -> NDArray[Any]:
@@ -52,7 +59,8 @@ def _torch(case: Case, inputs: Inputs) -> NDArray[Any]:
 
     from . import torch_peer
 
-    result: NDArray[Any] = torch_peer.bind(case, _mapped(torch.from_numpy, inputs))().numpy()
+    out = None if inputs.out is None else torch.from_numpy(inputs.out)
+    result: NDArray[Any] = torch_peer.bind(case, inputs.mapped(torch.from_numpy)._replace(out=out))().numpy()
     return result
 
 
@@ -68,25 +76,23 @@ def installed() -> dict[str, Peer]:
 
 
 def takes(peer: Peer, case: Case) -> bool:
+    """Only NumPy is made for elements that are not aligned to their own type."""
+    if any(alignment < np.dtype(case.tensors[role][1].name).alignment for role, alignment in case.alignment.items()):
+        return peer is _numpy
     return peer is not _tblis or all(map(is_inexact, case.operand_dtypes))
 
 
 def bind(peer: Peer, case: Case, inputs: Inputs) -> Run:
     """On most CPUs the peers multiply narrow floats up to a hundred times slower than by way of float32."""
-    result = case.result_dtype
-    wide = replace(case, dtype=_widened(case.dtype), b_dtype=case.b_dtype and _widened(case.b_dtype))
-    wide = replace(wide, out_dtype=_widened(result))
+    if all(_widened(dtype) == dtype for _, dtype in case.tensors.values()):
+        return lambda: peer(case, inputs)
+    wide = case.retyped({role: _widened(dtype) for role, (_, dtype) in case.tensors.items()})
 
     def widened(array: NDArray[Any]) -> NDArray[Any]:
         return array.astype(_widened(dtype_of(array.dtype)).name, copy=False)
 
-    return lambda: peer(wide, _mapped(widened, inputs)).astype(result.name, copy=False)
+    return lambda: _delivered(case, inputs, peer(wide, inputs.mapped(widened)._replace(out=None)))
 
 
 def _widened(dtype: DType) -> DType:
     return float32 if dtype.kind == "float" and dtype.size <= 2 else dtype
-
-
-def _mapped(function: Callable[[NDArray[Any]], Any], inputs: Inputs) -> Inputs:
-    operands, *others = inputs
-    return Inputs(tuple(map(function, operands)), *(None if x is None else function(x) for x in others))

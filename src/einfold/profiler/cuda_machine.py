@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import torch
 
+from ..arrays import Operand
 from ..cuda import driver, gpu
-from ..dtypes import DType, is_fp8
-from ..problem import Activation
+from ..dtypes import DType
+from ..problem import MAX_ALIGNMENT, Activation
 from ..testing import GpuTimer, Run
 from . import torch_peer
 from .case import Case
-from .machine import INTEGER_LIMIT, Inputs
+from .machine import Inputs
 from .torch_peer import torch_dtype
 
 
@@ -22,19 +23,20 @@ class CudaMachine:
         driver.device_count()  # a missing CUDA extra is one error here, not one for each case
         torch.set_float32_matmul_precision("highest")
         self.name = torch.cuda.get_device_name()
-        self._generator = torch.Generator(self.device).manual_seed(0)
         self._timer = GpuTimer()
-
-    def random(self, shape: tuple[int, ...], dtype: DType) -> torch.Tensor:
-        drawn_in = torch.float16 if is_fp8(dtype) else torch_dtype(dtype)
-        values = torch.empty(shape, dtype=drawn_in, device=self.device)
-        if dtype.kind in ("int", "uint"):
-            lowest = 1 - INTEGER_LIMIT if dtype.kind == "int" else 0
-            return values.random_(lowest, INTEGER_LIMIT, generator=self._generator)
-        return self.convert(values.normal_(generator=self._generator), dtype)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> torch.Tensor:
         return torch.full(shape, value, dtype=torch_dtype(dtype), device=self.device)
+
+    def laid_out(self, operand: Operand, value: float) -> torch.Tensor:
+        """A torch tensor is aligned at least to the size of its elements."""
+        spec, size = operand.spec, operand.spec.dtype.size
+        if min(spec.strides, default=0) < 0:
+            raise ValueError(f"torch has no negative strides, such as {spec.strides}.")
+        start = max(operand.alignment, size) % MAX_ALIGNMENT // size
+        memory = self.full((start + spec.span[1] // size,), value, spec.dtype)
+        tensor = memory.as_strided(spec.shape, spec.strides, start)
+        return tensor.conj() if operand.conjugate else tensor
 
     def convert(self, values: torch.Tensor, dtype: DType) -> torch.Tensor:
         return values.to(torch_dtype(dtype))

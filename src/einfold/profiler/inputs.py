@@ -1,50 +1,76 @@
-"""A case's random data, and einfold's call on it."""
+"""A case's data, and einfold's call on it."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from statistics import NormalDist
 
-from .. import contract, dtypes
-from ..problem import EPILOGUE_INPUTS, Role, size
-from .case import Case
+from .. import dtypes
+from ..arrays import Operand
+from ..dtypes import is_exact
+from ..functions import contract
+from ..problem import ROLES, Role, size
+from ..testing import fill_integers, fill_normal, fill_uniform
+from .case import OPERANDS, SCALES, Case
 from .machine import Array, Inputs, Machine
 
+Fill = Callable[[Array, Role], object]  # fills A, B or C in place, as the functions of `einfold.testing` do
 
-def random_inputs(machine: Machine, case: Case) -> Inputs:
-    def random(role: Role) -> Array:
-        term, dtype = case.tensors[role]
-        shape = tuple(case.extents[label] for label in term)
-        if dtype == dtypes.bool_:
-            return machine.convert(machine.random(shape, dtypes.float16) < _bool_threshold(case), dtype)
-        if role not in ("scale_a", "scale_b"):
-            return machine.random(shape, dtype)
-        # Below 1, so that the sum's tolerance serves the scaled sum too.
-        scale = machine.convert(1 / (1.5 + abs(machine.random(shape, dtype))), dtype)
-        return scale.reshape([case.extents[label] if label in term else 1 for label in case.terms[-1]] if term else ())
+INTEGER_LIMIT = 128  # random integers are smaller than this in magnitude
 
-    return Inputs(
-        tuple(random(role) for role in ("a", "b") if role in case.tensors),
-        *(random(role) if role in case.tensors else None for role in EPILOGUE_INPUTS),
-    )
+
+def random_inputs(machine: Machine, case: Case, fill: Fill | None = None) -> Inputs:
+    """The arrays, laid out as the case says. The scales are random even with a `fill`."""
+
+    def tensor(role: Role) -> Array:
+        if role not in case.labels:
+            return None
+        operand = case.operand(role)
+        array = blank(machine, operand._replace(conjugate=False) if role in OPERANDS else operand)  # the call's job
+        unbroadcast = array[(*(slice(None if stride else 1) for stride in operand.spec.strides), ...)]
+        (fill if fill and role not in SCALES else partial(_fill_randomly, machine, case))(unbroadcast, role)
+        return array
+
+    operands = tuple(tensor(role) for role in OPERANDS if role in case.labels)
+    out = blank(machine, case.operand("d")) if case.has_out else None
+    return Inputs(operands, tensor("c"), tensor("scale_a"), tensor("scale_b"), out, fill is not None)
+
+
+def blank(machine: Machine, operand: Operand) -> Array:
+    """Full of NaN, where the type has one. That stays in the gaps, so a read from one shows."""
+    return machine.laid_out(operand, 1 if is_exact(operand.spec.dtype) else math.nan)
 
 
 def einfold_call(case: Case, inputs: Inputs) -> Callable[..., Array]:
-    """A function that makes a new contiguous result, even of a permute. It takes more of `contract`'s keywords."""
+    """A function that fills `inputs.out`, or makes a new result even of a permute. It takes `contract`'s keywords."""
     return partial(
         contract,
         case.equation,
         inputs.operands[0],
         inputs.operands[1] if len(inputs.operands) == 2 else None,
-        c=inputs.bias,
+        c=inputs.c,
+        alpha=case.alpha,
+        beta=case.beta,
+        out=inputs.out,
+        out_dtype=case.result_dtype,
+        accumulate=case.accumulate,
+        conj_a="a" in case.conj,
+        conj_b="b" in case.conj,
         scale_a=inputs.scale_a,
         scale_b=inputs.scale_b,
         activation=case.activation,
-        out_dtype=case.result_dtype,
         precision=case.precision,
     )
 
 
-def _bool_threshold(case: Case) -> float:
-    """Normal values below this are true, which leaves about half of the results false however long the sum."""
-    density = (0.5 / size(case.problem.k)) ** (1 / len(case.operand_dtypes))
-    return NormalDist().inv_cdf(density)
+def _fill_randomly(machine: Machine, case: Case, array: Array, role: Role) -> None:
+    dtype, seed = case.tensors[role][1], ROLES.index(role)
+    if dtype == dtypes.bool_:
+        # This leaves about half of the results false, however long the sum.
+        density = (0.5 / size(case.problem.k)) ** (1 / len(case.operand_dtypes)) if role in OPERANDS else 0.5
+        array[...] = fill_uniform(machine.full(tuple(array.shape), 0, dtypes.float32), seed=seed) < density
+    elif is_exact(dtype):
+        fill_integers(array, 1 - INTEGER_LIMIT, INTEGER_LIMIT - 1, seed=seed)
+    elif role in SCALES:
+        fill_uniform(array, 0.25, 0.7, seed=seed)  # below 1, so that the sum's tolerance serves the scaled sum too
+    else:
+        fill_normal(array, seed=seed)

@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
+from typing import Any
 
+from ..config import Config
+from ..testing import Comparison, Timer
 from .case import Case
-from .checking import Reference, Verdict
-from .inputs import einfold_call, random_inputs
+from .checking import Reference
+from .inputs import Fill, einfold_call, random_inputs
 from .machine import Array, Machine
 
 
@@ -15,6 +18,19 @@ class Status(StrEnum):
     OK = "ok"
     WRONG = "wrong"
     FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class RaceOptions:
+    config: Config | None = None  # for einfold's call, as is `workspace`
+    workspace: Any = None
+    fill: Fill | None = None
+    verify: bool = True
+    repeats: int | None = None
+    timer: Timer | None = None  # in place of the machine's
+
+
+DEFAULTS = RaceOptions()
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class Result:
     peers: Mapping[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     plain_seconds: float | None = None  # einfold's without the bias and the activation, timed in the same turns
+    failure: type[Exception] | None = None
 
     @property
     def passed(self) -> bool:
@@ -58,21 +75,28 @@ class Result:
         return amount / self.seconds if amount and self.seconds else None
 
 
-def race(machine: Machine, case: Case, repeats: int | None = None) -> Result:
+def race(machine: Machine, case: Case, options: RaceOptions = DEFAULTS) -> Result:
     """Measure a case. Whatever goes wrong is in the result, so that one case does not end a long run."""
     try:
-        return _race(machine, case, repeats)
+        return _race(machine, case, options)
     except Exception as error:
-        return Result(case, Status.FAILED, notes=(_describe(error),))
+        return Result(case, Status.FAILED, notes=(_describe(error),), failure=type(error))
 
 
-def _race(machine: Machine, case: Case, repeats: int | None) -> Result:
-    inputs = random_inputs(machine, case)
-    ours = einfold_call(case, inputs)
-    verdict = _check(Reference(machine, case, inputs), ours)
-    if not verdict.passed:
-        return Result(case, Status.WRONG, verdict.error, notes=(str(verdict),))
+def _race(machine: Machine, case: Case, options: RaceOptions) -> Result:
+    inputs = random_inputs(machine, case, options.fill)
+    ours = partial(einfold_call(case, inputs), config=options.config, workspace=options.workspace)
+    worst = None
+    if options.verify:
+        comparison = _check(Reference(machine, case, inputs), ours)
+        worst = comparison.worst_error
+        if not comparison.passed:
+            return Result(case, Status.WRONG, worst, notes=(" ".join(str(comparison).splitlines()),))
 
+    # A GPU's clock drifts with its heat, so only times taken in turns show what an epilogue costs.
+    plain = {"plain": partial(ours, c=None, beta=None, activation=None)} if case.bias or case.activation else {}
+    for warm_up in (ours, *plain.values()):  # the check may have planned another call, with `out`
+        warm_up()
     peers, notes = {}, []
     for name, run in machine.peers(case, inputs).items():
         try:
@@ -81,17 +105,12 @@ def _race(machine: Machine, case: Case, repeats: int | None) -> Result:
         except Exception as error:
             notes.append(f"{name} failed: {_describe(error)}")
     floor = machine.floor_seconds(case)
-    # A GPU's clock drifts with its heat, so only times taken in turns show what an epilogue costs.
-    plain = {"plain": partial(ours, c=None, activation=None)} if case.bias or case.activation else {}
-    ours()  # the check planned another call, with `out`
-    for run in plain.values():
-        run()
-    times = machine.time({"einfold": ours, **plain, **peers}, repeats)
+    times = (options.timer or machine).time({"einfold": ours, **plain, **peers}, options.repeats)
     seconds, plain_seconds = times.pop("einfold"), times.pop("plain", None)
-    return Result(case, Status.OK, verdict.error, floor, seconds, times, tuple(notes), plain_seconds)
+    return Result(case, Status.OK, worst, floor, seconds, times, tuple(notes), plain_seconds)
 
 
-def _check(reference: Reference, ours: Callable[..., Array]) -> Verdict:
+def _check(reference: Reference, ours: Callable[..., Array]) -> Comparison:
     out = reference.poisoned()
     ours(out=out)
     return reference.check(out)

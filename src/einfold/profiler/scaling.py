@@ -1,9 +1,13 @@
 """Making a case smaller without changing its character."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
+from ..problem import Role
 from .case import Case
+
+_GRAIN = 8  # steps of this many elements leave an aligned extent or stride aligned, and an odd one odd
 
 
 def shrink(case: Case, max_bytes: int) -> Case:
@@ -13,12 +17,28 @@ def shrink(case: Case, max_bytes: int) -> Case:
     def elements(term: str) -> int:
         return prod(extents[label] for label in term)
 
-    while case.footprint_at(extents) > max_bytes and any(extent > 1 for extent in extents.values()):
+    def strides() -> dict[Role, tuple[int, ...]]:
+        return {role: _closed_up(case.labels[role], old, case.extents, extents) for role, old in case.strides.items()}
+
+    while case.footprint_at(extents, strides()) > max_bytes and any(extent > 1 for extent in extents.values()):
         longest = max(max(case.terms, key=elements), key=extents.__getitem__)
         extents[longest] = _trimmed(extents[longest])
-    return replace(case, extents=extents)
+    return replace(case, extents=extents, strides=strides())
 
 
 def _trimmed(extent: int) -> int:
-    # Steps of 8 leave an aligned extent aligned and an odd one odd.
-    return extent - 8 * max(1, extent // 256) if extent > 16 else extent - 1
+    return extent - _GRAIN * max(1, extent // 256) if extent > 2 * _GRAIN else extent - 1
+
+
+def _closed_up(term: str, strides: Sequence[int], old: Mapping[str, int], new: Mapping[str, int]) -> tuple[int, ...]:
+    """Strides for the new extents. Each shrinks as what it steps over has, so the order and any gaps remain."""
+    closed = list(strides)
+    old_reach = new_reach = 1
+    for axis in sorted(range(len(term)), key=lambda axis: (abs(strides[axis]), old[term[axis]])):
+        if stride := abs(strides[axis]):
+            step = -(-stride * new_reach // old_reach)
+            if stride != old_reach:
+                step += (stride - step) % _GRAIN
+            closed[axis] = step if strides[axis] > 0 else -step
+            old_reach, new_reach = stride * old[term[axis]], step * new[term[axis]]
+    return tuple(closed)

@@ -1,29 +1,17 @@
-"""Reading suites, which are files of one JSON case a line, and choosing cases from them."""
+"""Reading and writing suites, which are files of one JSON case a line, and choosing cases from them."""
 
 import json
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ..dtypes import DType
-from .case import Case, dtype_named
+from .case import DTYPE_FIELDS, Case, dtype_named
+from .lines import line_of, parse_line
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "suites").glob("*.jsonl"))}
-
-_FIELDS = {"name": str, "eq": str, "extents": dict, "dtype": str}
-_OPTIONAL_FIELDS = {
-    "group": str,
-    "b_dtype": str,
-    "out_dtype": str,
-    "scales": str,
-    "bias": bool,
-    "activation": str,
-    "precision": str,
-}
-_JSON_NAMES = {str: "string", dict: "object", bool: "boolean"}
 
 
 def select(
@@ -52,18 +40,20 @@ def read(source: str | Path) -> list[Case]:
     path = BUILT_IN.get(str(source).lower(), Path(source))
     if not path.exists():
         raise ValueError(f"{source} is neither a file nor one of the suites {', '.join(BUILT_IN)}.")
-    cases = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    if cases := list(cases_in(path, read_text(path).split("\n"))):
+        return cases
+    raise ValueError(f"{path} holds no cases.")
+
+
+def cases_in(path: Path, lines: Iterable[str], first_number: int = 1) -> Iterator[Case]:
+    for number, line in enumerate(lines, first_number):
         try:
             if line.strip():
-                cases.append(_parse(line, path.stem))
+                yield parse_line(line, path.stem)
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}:{number}:{error.colno}: a line must be one JSON object. {error.msg}.") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}:{number}: {error}") from None
-    if not cases:
-        raise ValueError(f"{path} holds no cases.")
-    return cases
 
 
 def read_text(path: Path) -> str:
@@ -73,40 +63,15 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def write(path: Path, cases: Iterable[Case]) -> None:
+    path.write_text("".join(f"{line_of(case)}\n" for case in cases), encoding="utf-8")
+
+
 def _in_types(cases: Sequence[Case], dtypes: Iterable[DType]) -> list[Case]:
-    return [
-        replace(case, dtype=dtype, b_dtype=None, out_dtype=None)
-        for dtype in dtypes
-        for case in cases
-        if case.epilogue_suits(dtype)
-    ]
+    return [_in_type(case, dtype) for dtype in dtypes for case in cases if case.epilogue_suits(dtype)]
 
 
-def _parse(line: str, suite: str) -> Case:
-    record = json.loads(line)
-    if not isinstance(record, dict):
-        raise ValueError("a line must be one JSON object.")
-    given = {field: kind for field, kind in _OPTIONAL_FIELDS.items() if record.get(field) is not None}
-    for field, kind in (_FIELDS | given).items():
-        if not isinstance(record.get(field), kind):
-            raise ValueError(f"a case needs {field!r}, as a JSON {_JSON_NAMES[kind]}.")
-    name, group = _one_line(record["name"]), _one_line(record.get("group") or "")
-    if not name:
-        raise ValueError("a case's 'name' must not be empty.")
-    equation = "".join(record["eq"].split())
-    extents = {label: _whole(extent) for label, extent in record["extents"].items()}
-    options: dict[str, Any] = {field: record[field] for field in given if field != "group"}
-    options |= {field: dtype_named(record[field]) for field in ("b_dtype", "out_dtype") if field in given}
-    return Case(name, equation, extents, dtype_named(record["dtype"]), suite, group, **options)
-
-
-def _one_line(text: str) -> str:
-    text = " ".join(text.split())
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise ValueError(f"{text!r} is not printable text.")
-    return text
-
-
-def _whole(number: Any) -> Any:
-    """JSON has one kind of number, so 4096.0 and 5e5 are integers too."""
-    return int(number) if isinstance(number, float) and number.is_integer() else number
+def _in_type(case: Case, dtype: DType) -> Case:
+    types: dict[str, Any] = dict.fromkeys(DTYPE_FIELDS.values()) | {"dtype": dtype}
+    alignment = {role: max(each, dtype.size) for role, each in case.alignment.items()}
+    return replace(case, **types, accumulate=None, alignment=alignment)

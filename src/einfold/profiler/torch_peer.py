@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from .. import dtypes
-from ..dtypes import DType, is_exact, is_fp8
-from ..frontend.type_rules import promote
-from ..problem import Activation
+from ..dtypes import DType, is_exact, is_fp8, is_inexact
+from ..frontend.type_rules import accumulator_for, promote
+from ..problem import Activation, Role
 from .case import Case
 from .machine import Inputs
 
@@ -29,14 +29,17 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def bind(case: Case, inputs: Inputs) -> Product:
-    """A function that makes a new contiguous result."""
+    """A function that fills `inputs.out`, or makes a new contiguous result."""
     product, result_dtype = _product(case, inputs), torch_dtype(case.result_dtype)
+    out: torch.Tensor | None = inputs.out
 
     def run() -> torch.Tensor:
         result = product()
         if case.activation:
             result = ACTIVATIONS[case.activation](result if result.is_floating_point() else result.float())
-        result = result.to(result_dtype).contiguous()
+        if out is not None:
+            return result if result is out else out.copy_(result)
+        result = result.to(result_dtype).contiguous().resolve_conj()
         return result.clone() if result.data_ptr() == inputs.operands[0].data_ptr() else result
 
     return run
@@ -44,32 +47,81 @@ def bind(case: Case, inputs: Inputs) -> Product:
 
 def _product(case: Case, inputs: Inputs) -> Product:
     """All but the activation, in as few of torch's calls as can do it."""
-    types = set(case.operand_dtypes)
-    if case.is_matrix_product:
-        (a_term, b_term, d_term), (a, b) = case.terms, inputs.operands
+    types, operands = set(case.operand_dtypes), inputs.factors(case)
+    if case.is_matrix_product and not case.accumulate:
+        (a_term, b_term, d_term), (a, b) = case.terms, operands
         a, b = a if a_term[0] == d_term[0] else a.T, b if b_term[1] == d_term[1] else b.T
         if all(map(is_fp8, types)):
             return _scaled_mm(case, a, b, inputs)
         if types == {dtypes.int8}:
-            return lambda: inputs.finish(torch._int_mm(a, b))
-        if case.bias and not case.scales and types == {case.result_dtype}:
-            return partial(torch.addmm, inputs.bias, a, b)
+            return lambda: inputs.finish(case, torch._int_mm(a, b))
+    if (labels := _gemm_labels(case)) and _needs_gemm(case, operands[0].is_cuda):
+        return _gemm(case, inputs, *labels)
     common = torch_dtype(_einsum_dtype(case))
-    return lambda: inputs.finish(torch.einsum(case.equation, *(x.to(common) for x in inputs.operands)))
+    return lambda: inputs.finish(case, torch.einsum(case.equation, *(x.to(common) for x in operands)))
+
+
+def _gemm_labels(case: Case) -> tuple[str, str, str] | None:
+    """For a matrix product, with or without one batch mode: the labels of A, B and D in the order of `torch.bmm`."""
+    if len(case.terms) != 3 or any(len(set(term)) != len(term) for term in case.terms):
+        return None
+    a, b, d = map(set, case.terms)
+    l, m, n, k = ("".join(group) for group in (a & b & d, a - b, b - a, (a & b) - d))
+    is_gemm = len(m) == len(n) == len(k) == 1 and len(l) <= 1 and d == set(l + m + n)
+    return (l + m + k, l + k + n, l + m + n) if is_gemm else None
+
+
+def _needs_gemm(case: Case, is_on_gpu: bool) -> bool:
+    """Whether BLAS can do in one call what einsum would need a further pass for."""
+    a, b = case.operand_dtypes
+    result, problem = case.result_dtype, case.problem
+    is_widened = is_on_gpu and a.size == 2 and result == dtypes.float32
+    has_types = a == b and is_inexact(a) and a.size > 1 and (a == result or is_widened)
+    has_types = has_types and problem.scalar == accumulator_for(a) and (not problem.c or problem.c.dtype == result)
+    is_scaled = problem.scale_a or problem.scale_b
+    return has_types and not is_scaled and (case.scalars != (1, 0) or case.has_out or is_widened)
+
+
+def _gemm(case: Case, inputs: Inputs, a_labels: str, b_labels: str, d_labels: str) -> Product:
+    def ordered(tensor: torch.Tensor, role: Role, labels: str) -> torch.Tensor:
+        return tensor.permute([case.labels[role].index(label) for label in labels])
+
+    (a, b), (alpha, beta), shape = inputs.factors(case), case.scalars, case.shapes[-1]
+    a, b, result_dtype = ordered(a, "a", a_labels), ordered(b, "b", b_labels), torch_dtype(case.result_dtype)
+    widening = {} if a.dtype == result_dtype else {"out_dtype": result_dtype}
+    c = ordered(inputs.c.expand(shape), "d", d_labels) if beta else None
+    if c is not None and case.labels["c"] == d_labels[1:] and a.ndim == 2 and not widening:
+        c = c[0]  # cuBLAS fuses a bias that is given as a vector
+    function: Callable[..., object] = torch.addmm if a.ndim == 2 else torch.baddbmm
+
+    def run() -> torch.Tensor:
+        result: torch.Tensor = a.new_empty(shape, dtype=result_dtype) if inputs.out is None else inputs.out
+        d = ordered(result, "d", d_labels)
+        function(d if c is None else c, a, b, alpha=alpha, beta=beta, out=d, **widening)
+        return result
+
+    return run
 
 
 def _scaled_mm(case: Case, a: torch.Tensor, b: torch.Tensor, inputs: Inputs) -> Product:
-    one, result_dtype = torch.ones((), device=a.device), torch_dtype(case.result_dtype)
-    scale_a, scale_b = (inputs.scale_a, inputs.scale_b) if case.scales else (one, one)
-    # It takes only operands that are contiguous along K.
-    return lambda: torch._scaled_mm(
-        a.contiguous(), b.T.contiguous().T, scale_a, scale_b, inputs.bias, out_dtype=result_dtype
-    )
+    def multiply(scale_a: torch.Tensor, scale_b: torch.Tensor, bias: torch.Tensor | None, dtype: DType) -> torch.Tensor:
+        # It takes only operands that are contiguous along K.
+        return torch._scaled_mm(
+            a.contiguous(), b.T.contiguous().T, scale_a, scale_b, bias, out_dtype=torch_dtype(dtype)
+        )
+
+    (m, n), labels, (alpha, beta) = tuple(case.terms[-1]), case.labels, case.scalars
+    one, scales = torch.ones((), device=a.device), (labels.get("scale_a"), labels.get("scale_b"))
+    is_fused = alpha == 1 and (not beta or (beta == 1 and labels["c"] == n))
+    if is_fused and scales in ((None, None), ("", ""), (m, n)):
+        scale_a, scale_b = (one if scale is None else scale for scale in (inputs.scale_a, inputs.scale_b))
+        return partial(multiply, scale_a, scale_b, inputs.c[0] if beta else None, case.result_dtype)
+    return lambda: inputs.finish(case, multiply(one, one, None, dtypes.float32))
 
 
 def _einsum_dtype(case: Case) -> DType:
     """torch.einsum takes operands of one type, and sums in that type."""
     common, result = promote(case.operand_dtypes, torch_rules=True), case.result_dtype
-    if common.size > 1 or common == result:
-        return common
+    if case.accumulate or common.size > 1 or common == result:
+        return case.accumulate or common
     return case.problem.accumulator if is_exact(common) else dtypes.bfloat16
