@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..distributed import Schedule
-from ..profiler import suite
+from ..profiler import plots, suite
 from ..profiler.bench import run_bench
 from ..profiler.case import Case
 from ..profiler.machine import open_machine
@@ -51,6 +51,9 @@ def bench(
         int | None, typer.Option(min=1, help=f"Scale cases down to this size. By default {CPU_MB} on a CPU.")
     ] = None,
     csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Save the rows here as they are measured.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw a roofline and the speed-ups in this .png, .svg or .pdf.")
+    ] = None,
     recorded: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Compare with cuTENSOR's H100 times in this CSV.")
     ] = None,
@@ -72,8 +75,13 @@ def bench(
     sources = suites or ([str(TENSOR_PARALLEL_SUITE)] if distributed else list(suite.BUILT_IN))
     cases = suite.select(sources, patterns=patterns or (), dtypes=dtype or (), quick=quick)
     recording = Recording.read(recorded) if recorded else None
-    if csv and csv.resolve() in [Path(source).resolve() for source in (*(suites or ()), recorded) if source]:
-        raise ValueError(f"--csv would overwrite {csv}, which is an input.")
+    taken = [Path(source).resolve() for source in (*(suites or ()), recorded) if source]
+    for flag, output in (("--csv", csv), ("--plot", plot)):
+        if output and output.resolve() in taken:
+            raise ValueError(f"{flag} would overwrite {output}, which this command also uses.")
+        taken += [output.resolve()] if output else []
+    if plot and not (distributed and os.environ.get("RANK", "0") != "0"):  # the other ranks may be on other hosts
+        plots.check(plot)
 
     def scaled_for(device_type: str) -> list[Case]:
         limit = max_mb or (device_type == Device.cpu and (QUICK_CPU_MB if quick else CPU_MB))
@@ -94,6 +102,7 @@ def bench(
                 transport=transport and transport.value,
                 repeats=repeats,
                 csv_path=csv,
+                plot_path=plot,
             )
     else:
         machine = open_machine(device)
@@ -101,6 +110,8 @@ def bench(
             raise ValueError(f"--recorded holds only for full-size cases on an H100, and this is {machine.name}.")
         if machine.device == Device.cpu and (pinned := os.environ.get("OPENBLAS_CORETYPE")):
             typer.echo(f"einfold: OPENBLAS_CORETYPE={pinned} may slow NumPy. Unset it for a fair race.", err=True)
-        results = run_bench(scaled_for(machine.device), machine, repeats=repeats, recording=recording, csv_path=csv)
+        results = run_bench(
+            scaled_for(machine.device), machine, repeats=repeats, recording=recording, csv_path=csv, plot_path=plot
+        )
     if not all(result.passed for result in results):
         raise typer.Exit(1)

@@ -1,12 +1,14 @@
-"""Running a list of cases, with progress, a report and a CSV."""
+"""Running a list of cases, with progress, a report, a CSV and a picture."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from . import plots
 from .case import Case
 from .csv_log import CsvLog
 from .machine import Machine
@@ -22,36 +24,53 @@ def run_bench(
     repeats: int | None = None,
     recording: Recording | None = None,
     csv_path: Path | None = None,
+    plot_path: Path | None = None,
 ) -> list[Result]:
-    """Measure and report each case. After Ctrl-C, the cases measured so far are still summarised and saved."""
     recorded = (PEER,) if recording else ()
-    peers = machine.peer_names + recorded
-    console = Console()
-    report = Report(console, cases, peers, recorded)
+    report = Report(Console(), cases, machine.peer_names + recorded, recorded)
+    largest = max(case.footprint for case in cases)
+    report.say(f"Cases: {len(cases)}, of up to {largest / 1e6:,.0f} MB. Device: {machine.name}.")
+
+    def measure(case: Case) -> Result:
+        result = race(machine, case, RaceOptions(repeats=repeats))
+        return recording.applied_to(result) if recording else result
+
+    footnote = partial(_explain_recording, report, recording) if recording else None
+    return measure_each(cases, measure, report, machine.name, csv_path, plot_path, footnote)
+
+
+def measure_each(
+    cases: Sequence[Case],
+    measure: Callable[[Case], Result],
+    report: Report,
+    device_name: str,
+    csv_path: Path | None,
+    plot_path: Path | None,
+    footnote: Callable[[Sequence[Result]], None] | None = None,
+) -> list[Result]:
+    """After Ctrl-C, the cases measured so far are still saved, summarised and drawn."""
     results: list[Result] = []
 
     def conclude() -> None:
-        if results:
-            report.summarise(results)
-        if results and recording:
-            _explain_recording(report, recording, results)
+        if not results:
+            return
+        report.summarise(results)
+        if footnote:
+            footnote(results)
+        if plot_path:
+            plots.draw(results, plot_path, device_name, report.recorded)
 
     with ExitStack() as stack:
         log = None
         if csv_path:
             file = stack.enter_context(csv_path.open("w", encoding="utf-8", newline=""))
-            log = CsvLog(file, machine.name, peers, recorded)
-        largest = max(case.footprint for case in cases)
-        report.say(f"Cases: {len(cases)}, of up to {largest / 1e6:,.0f} MB. Device: {machine.name}.")
+            log = CsvLog(file, device_name, report.peers, report.recorded)
         stack.callback(conclude)
-        for case in stack.enter_context(closing(_with_progress(console, cases))):
-            result = race(machine, case, RaceOptions(repeats=repeats))
-            if recording:
-                result = recording.applied_to(result)
-            results.append(result)
+        for case in stack.enter_context(closing(_with_progress(report.console, cases))):
+            results.append(measure(case))
             if log:
-                log.add(result)
-            report.add(result)
+                log.add(results[-1])
+            report.add(results[-1])
     return results
 
 

@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +13,9 @@ from .. import distributed
 from ..distributed import Schedule
 from ..rounding import round_up
 from ..testing import Run
+from .bench import measure_each
 from .case import Case
 from .collective_peers import COLLECTIVE, FUSED, collective_and_matmul, fused
-from .csv_log import CsvLog
 from .race import Result, Status
 from .ranks import Ranks
 from .report import Report
@@ -40,28 +39,22 @@ def run_distributed_bench(
     transport: str | None = None,
     repeats: int | None = None,
     csv_path: Path | None = None,
+    plot_path: Path | None = None,
 ) -> list[Result]:
-    races = [(schedule, _sharded(case, schedule, ranks.count)) for schedule in schedules for case in cases]
+    races = [_sharded(case, schedule, ranks.count) for schedule in schedules for case in cases]
     has_fused = ranks.device.type == "cuda" and ranks.count > 1 and transport != "nccl"
     has_fused = has_fused and len(set(ranks.gather(socket.gethostname()))) == 1
     peers = (COLLECTIVE, FUSED) if has_fused else (COLLECTIVE,)
-    report = Report(Console(quiet=ranks.rank > 0), [case for _, case in races], peers)
+    report = Report(Console(quiet=ranks.rank > 0), races, peers)
     report.say(f"Ranks: {ranks.count}. Device: {ranks.name}. The floor is torch.matmul with no communication.")
     if ranks.share_gpus:
         report.say("! Ranks share a GPU and take turns on it, so these times say nothing of real links.", "yellow")
-    results = []
-    with ExitStack() as stack:
-        log = None
-        if csv_path and ranks.rank == 0:
-            file = stack.enter_context(csv_path.open("w", encoding="utf-8", newline=""))
-            log = CsvLog(file, f"{ranks.count} x {ranks.name}", peers)
-        for schedule, case in races:
-            results.append(_race(ranks, schedule, case, transport, has_fused, repeats))
-            if log:
-                log.add(results[-1])
-            report.add(results[-1])
-    report.summarise(results)
-    return results
+
+    def measure(case: Case) -> Result:
+        return _race(ranks, Schedule(case.suite), case, transport, has_fused, repeats)
+
+    files = (None, None) if ranks.rank else (csv_path, plot_path)
+    return measure_each(races, measure, report, f"{ranks.count} x {ranks.name}", *files)
 
 
 def _sharded(case: Case, schedule: Schedule, ranks: int) -> Case:

@@ -16,7 +16,7 @@ class Report:
     """Rows are padded to widths known in advance. They print as they come, and nothing is ever cut to fit."""
 
     def __init__(self, console: Console, cases: Sequence[Case], peers: Sequence[str], recorded: Sequence[str] = ()):
-        self._console, self._peers = console, peers
+        self.console, self.peers, self.recorded = console, peers, recorded
         self._peer_titles = [f"{peer}*" if peer in recorded else peer for peer in peers]
         self._name_width = max(cell_len(name) for case in cases for name in (case.name, _group_title(case)))
         self._dtype_width = max(len("dtype"), *(len(case.dtype.name) for case in cases))
@@ -30,7 +30,7 @@ class Report:
             self._suite = case.suite
             self.say("")
             self._row(case.suite, "dtype", titles, titles, style="bold")
-        seconds = [result.seconds, *map(result.peers.get, self._peers)]
+        seconds = [result.seconds, *map(result.peers.get, self.peers)]
         cells = [
             *(_number(value and value * 1e6, ".1f") for value in seconds),
             _number(result.tflops, ".1f" if (result.tflops or 0) >= 10 else ".3f"),
@@ -59,7 +59,7 @@ class Report:
                 f"{passed}/{len(group)}",
                 _number(_mean(result.share_of_floor for result in group), ".0%"),
                 _number(_least(result.share_of_floor for result in group), ".0%"),
-                *(_number(_mean(r.over_time(r.peers.get(peer)) for r in group), ".2f") for peer in self._peers),
+                *(_number(_mean(r.over_time(r.peers.get(peer)) for r in group), ".2f") for peer in self.peers),
                 _number(_mean(result.speedup for result in group), ".2f"),
                 _number(_least(result.speedup for result in group), ".2f"),
             ]
@@ -69,7 +69,7 @@ class Report:
             self.say(f"{len(failures)} of {len(results)} cases did not pass, and are not in the means: {names}", "red")
 
     def say(self, line: str, style: str = "") -> None:
-        self._console.print(Text(line, style), soft_wrap=True)
+        self.console.print(Text(line, style), soft_wrap=True)
 
     def _row(self, name: str, dtype: str, cells: Sequence[str], titles: Sequence[str], style: str) -> None:
         numbers = "  ".join(cell.rjust(max(len(title), 7)) for cell, title in zip(cells, titles, strict=True))

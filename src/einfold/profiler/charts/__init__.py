@@ -1,0 +1,1 @@
+"""The parts of the picture that `plots` draws. Only `points` can be imported without matplotlib."""

@@ -1,0 +1,58 @@
+"""A picture of results: a roofline beside a chart of speed-ups. matplotlib is imported only to draw one."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+
+from ..cuda import gpu
+from . import cpu_roofline
+from .charts.points import Measurements
+from .race import Result
+
+FORMATS = ("png", "svg", "pdf")
+
+File = str | PathLike[str]
+
+
+def check(path: File) -> None:
+    """Raise ValueError or OSError now if `draw` could not write there later. It leaves the place as it was."""
+    path = Path(path)
+    if _format(path) not in FORMATS:
+        raise ValueError(f"a picture's name must end in .png, .svg or .pdf, unlike {path}.")
+    if not find_spec("matplotlib"):
+        raise ValueError("a picture needs matplotlib, which is not installed. It is in einfold's `bench` extra.")
+    is_new = not path.exists()
+    path.open("ab").close()
+    if is_new:
+        path.resolve().unlink()
+
+
+def draw(results: Sequence[Result], path: File, device_name: str, recorded: Sequence[str] = ()) -> None:
+    """Draw results measured in this process. The peers in `recorded` were not run, and the picture says so."""
+    check(path)
+    bandwidth = cpu_roofline.copy_bandwidth() if _is_cpu(device_name) else gpu.BANDWIDTH
+    _save(Measurements.of(results, device_name, recorded), bandwidth, Path(path))
+
+
+def draw_saved(csv_paths: File | Sequence[File], path: File) -> None:
+    """Draw one or more files from `einfold bench --csv`, all of one device."""
+    check(path)
+    saved = Measurements.read(map(Path, [csv_paths] if isinstance(csv_paths, str | PathLike) else csv_paths))
+    # A CPU's bandwidth is not saved, but it is that of any floor that memory sets.
+    implied = max((point.bytes / point.floor for point in saved.points), default=0)
+    _save(saved, implied if _is_cpu(saved.device) else gpu.BANDWIDTH, Path(path))
+
+
+def _save(measurements: Measurements, bandwidth: float, path: Path) -> None:
+    from .charts.figure import render
+
+    path.write_bytes(render(measurements, bandwidth, _format(path)))
+
+
+def _format(path: Path) -> str:
+    return path.suffix.lower().removeprefix(".")
+
+
+def _is_cpu(device_name: str) -> bool:
+    return "CPU" in device_name
