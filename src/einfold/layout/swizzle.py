@@ -1,0 +1,134 @@
+"""Swizzles, which permute offsets by an XOR of their bits, and layouts that end in one."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from .nested import Nested
+from .strided import MAX_OFFSET, Layout
+
+
+@dataclass(frozen=True, init=False)
+class Swizzle:
+    """XORs the B bits from bit M + S into those from bit M. With S < 0, those from M go into those from M - S."""
+
+    bits: int
+    base: int
+    shift: int
+
+    def __init__(self, B: int, M: int, S: int | None = None) -> None:
+        for name, value in ("bits", B), ("base", M), ("shift", B if S is None else S):
+            object.__setattr__(self, name, operator.index(value))
+        if abs(self.bits) + abs(self.base) + abs(self.shift) > MAX_OFFSET.bit_length():
+            raise ValueError(f"a swizzle must stay within an offset's {MAX_OFFSET.bit_length()} bits.")
+        if self.bits < 0 or self.base < 0:
+            raise ValueError(f"{self} is no swizzle: B and M cannot be negative.")
+        if abs(self.shift) < self.bits:
+            raise ValueError(f"{self} is no swizzle: |S| must be at least B, or its two fields of bits overlap.")
+
+    def __call__(self, offset: int) -> int:
+        if (offset := operator.index(offset)) < 0:
+            raise ValueError(f"{self} cannot take the negative offset {offset}.")
+        low_field = (1 << self.bits) - 1 << self.base
+        return offset ^ (offset >> self.shift & low_field if self.shift >= 0 else (offset & low_field) << -self.shift)
+
+    def __str__(self) -> str:
+        return f"Sw<{self.bits},{self.base},{self.shift}>"
+
+    def __repr__(self) -> str:
+        return f"Swizzle({self.bits}, {self.base}, {self.shift})"
+
+
+@dataclass(frozen=True)
+class SwizzledLayout:
+    """`swizzle(offset + layout(coordinate))`.
+
+    Given `element_bits`, the swizzle acts on the address in bytes, as TMA's does. Offsets still count elements.
+    """
+
+    swizzle: Swizzle
+    layout: Layout
+    offset: int = 0
+    element_bits: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.swizzle, Swizzle) and isinstance(self.layout, Layout)):
+            raise TypeError("a SwizzledLayout takes a Swizzle, and then a Layout that has no swizzle of its own.")
+        if operator.index(self.offset) + sum((extent - 1) * min(by, 0) for extent, by in self.layout.leaves) < 0:
+            raise ValueError(f"{self} would swizzle a negative offset.")
+        if (bits := self.element_bits) is not None and not (
+            0 < bits <= 8 << self.swizzle.base and bits.bit_count() == 1
+        ):
+            most = 8 << self.swizzle.base
+            raise ValueError(
+                f"{self.swizzle} moves {most} bits together, which is no whole number of {bits}-bit elements."
+            )
+
+    @property
+    def shape(self) -> Nested:
+        return self.layout.shape
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @property
+    def rank(self) -> int:
+        return self.layout.rank
+
+    @property
+    def depth(self) -> int:
+        return self.layout.depth
+
+    @property
+    def _of_elements(self) -> Swizzle:
+        """The same swizzle, for offsets in elements."""
+        finer = (8).bit_length() - (self.element_bits or 8).bit_length()
+        return Swizzle(self.swizzle.bits, self.swizzle.base + finer, self.swizzle.shift)
+
+    def __call__(self, *coordinate: Any) -> int:
+        return self._of_elements(self.offset + self.layout(*coordinate))
+
+    def offsets(self) -> list[int]:
+        """The offset of every index, in order."""
+        swizzle = self._of_elements
+        return [swizzle(self.offset + offset) for offset in self.layout.offsets()]
+
+    def __getitem__(self, mode: int | slice) -> "SwizzledLayout":
+        return replace(self, layout=self.layout[mode])
+
+    def __str__(self) -> str:
+        pointer = [] if self.element_bits is None else [f"smem_ptr[{self.element_bits}b](unset)"]
+        offset = [] if pointer and not self.offset else [self.offset]
+        return " o ".join(map(str, (self.swizzle, *pointer, *offset, self.layout)))
+
+
+AnyLayout = TypeVar("AnyLayout", Layout, SwizzledLayout)
+_Rest = ParamSpec("_Rest")
+
+
+class _Operation(Protocol[_Rest]):
+    def __call__(self, layout: AnyLayout, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> AnyLayout: ...
+
+
+def under_any_swizzle(operation: Callable[Concatenate[Layout, _Rest], Layout]) -> _Operation[_Rest]:
+    """Lets an operation take a swizzled layout too. It works on the layout inside, and the swizzle stays."""
+
+    @wraps(operation)
+    def either(layout: Any, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Any:
+        if isinstance(layout, SwizzledLayout):
+            return replace(layout, layout=operation(layout.layout, *args, **kwargs))
+        return operation(plain(layout), *args, **kwargs)
+
+    return either
+
+
+def plain(layout: object) -> Layout:
+    """The argument as a layout with no swizzle. A bare integer n means `n:1`."""
+    if isinstance(layout, Layout):
+        return layout
+    if hasattr(layout, "__index__"):
+        return Layout(layout)
+    raise TypeError(f"expected a Layout or an integer, not a {type(layout).__name__}.")
