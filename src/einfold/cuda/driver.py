@@ -11,9 +11,9 @@ from . import bindings, compiler
 from .bindings import call, failure
 from .gpu import Gpu
 from .launch import Launch, TensorMap
+from .swizzles import SWIZZLES
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}
-_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 
 
@@ -109,7 +109,7 @@ class Device:
             [cu.cuuint32_t(size) for size in tensor_map.box],
             [cu.cuuint32_t(1)] * len(tensor_map.extents),
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle(_SWIZZLES[tensor_map.swizzle]),
+            cu.CUtensorMapSwizzle(SWIZZLES[tensor_map.swizzle].bits),  # NONE, 32B, 64B, 128B are 0 to 3
             cu.CUtensorMapL2promotion(_PROMOTIONS[tensor_map.promotion]),
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

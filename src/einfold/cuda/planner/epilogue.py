@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...dtypes import DType
+from ...layout.nested import column_major
 from ...problem import EPILOGUE_INPUTS, ROLES, Problem
 from ...rounding import ceil_div, round_up
 from . import params
@@ -60,10 +61,8 @@ class Epilogue:
 
 
 def _row_digits(rows: Tiling, staged: Tiling) -> tuple[Any, ...]:
-    weights, weight = {}, 1
-    for axis in staged.axes:
-        weights[axis] = weight
-        weight *= axis.tile
+    """The layout that takes a row of the tile to its place among the staged rows."""
+    weights = dict(zip(staged.axes, column_major(axis.tile for axis in staged.axes), strict=False))
     digits = [(axis.tile, weights[axis]) for axis in rows.axes if axis.tile > 1] if staged.axes != rows.axes else []
     digits += [(1, 0)] * (params.MAX_ROW_DIGITS - len(digits))
     return tuple(params.RowDigit(divisor(count), weight) for count, weight in digits)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 
+from ...layout.nested import column_major
 from ...problem import Element, Mode, Modes, Role
 from ...rounding import round_up
 from ..launch import Launch, Places
@@ -39,14 +40,10 @@ class Packing:
     def _placed(self) -> list[tuple[Axis, int]]:
         """Each axis with its stride, innermost first. The last is a stand-in whose stride is the whole size."""
         first, second = (self.k, self.rows) if self.k_major else (self.rows, self.k)
-        placed, stride = [], 1
-        for axis in first.axes + second.axes + self.batch.axes + (Axis((), 1),):
-            placed.append((axis, stride))
-            stride *= axis.extent
-            if len(placed) == 1:
-                line_bytes = stride * self.form.dtype.size
-                stride = round_up(line_bytes, 128 if line_bytes >= 512 else 32) // self.form.dtype.size
-        return placed
+        axes = first.axes + second.axes + self.batch.axes + (Axis((), 1),)
+        line_bytes = axes[0].extent * self.form.dtype.size
+        line = round_up(line_bytes, 128 if line_bytes >= 512 else 32) // self.form.dtype.size
+        return list(zip(axes, column_major([line, *(axis.extent for axis in axes[1:])]), strict=False))
 
     @property
     def elements(self) -> int:

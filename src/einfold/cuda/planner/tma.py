@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
 from math import gcd, prod
 from operator import sub
 from typing import Any, NamedTuple
 
+from ...layout import Layout, zipped_divide
+from ...layout.nested import leaves
 from ...problem import Role, size
 from ...rounding import ceil_div
 from ..launch import Place, TensorMap
+from ..swizzles import SWIZZLES
 from . import params
 from .tiling import WORD_BYTES, Tiling, contiguous_prefix
 
-WIDEST_SWIZZLE, WIDEST_BOX = 128, 256
+WIDEST_SWIZZLE, WIDEST_BOX = max(SWIZZLES), 256
 # The last of a map's five dimensions has a stride of one word, and carries every mode that lies outside the tile.
 CARRY = 4
 
@@ -160,8 +162,9 @@ class Boxes:
         box = [self.slab_elements, *(span.tile for span in dimensions[1:])]
         if self.count > 1:
             box[1 + len(self.across) :] = [1] * (len(self.along) - 1)
-            starts = [range(0, span.tile, size) for span, size in zip(dimensions, box, strict=True)]
-            corners = [corner[::-1] for corner in product(*reversed(starts))]
+            tile = Layout([span.tile for span in dimensions])
+            _, boxes = zipped_divide(tile, box)
+            corners = [tuple(leaves(tile.coordinate(start))) for start in boxes.offsets()]
             return box, [(corner, slab * self.lines * self.width) for slab, corner in enumerate(corners)]
         half_bytes = prod(box) * self.element_size // 2
         if multicast and len(box) > 1 and box[-1] % 2 == 0 and half_bytes % (8 * self.width) == 0:

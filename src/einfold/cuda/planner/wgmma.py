@@ -5,14 +5,18 @@ from typing import Any
 
 from ... import dtypes
 from ...dtypes import DType
+from ...layout import SwizzledLayout
 from ...problem import Problem, size
 from ...rounding import round_up
 from ..gpu import Gpu
+from ..swizzles import swizzled_tile
 from . import params, rates
 from .family import TF32, Family, Form, SharedTile, common_half
 from .params import template
+from .tiling import WORD_BYTES
 
 _STEP_BYTES = 32  # of K, in one instruction
+_SWIZZLE_CODES = (0, 3, 2, 1)  # in a descriptor, by the swizzle's bits
 _NARROW = (128, 96, 64, 48, 32, 24, 16, 8)
 _SHAPES = (
     *((128, columns) for columns in (256, 224, 192, 160, *_NARROW)),
@@ -45,12 +49,8 @@ class Wgmma(Family):
         each = rates.WGMMA_PER_INSTRUCTION + columns * rates.WGMMA_PER_COLUMN
         return rows // 64 * (products * each + self.promotes * columns * rates.PROMOTION_DRAG)
 
-    def _plane_bytes(self, tile: SharedTile) -> int:
-        size = tile.form.dtype.size
-        return (tile.rows if tile.k_major else round_up(tile.rows, tile.width // size)) * tile.depth * size
-
     def tile_bytes(self, tile: SharedTile) -> int:
-        return round_up(self._plane_bytes(tile) * tile.form.planes, 1024)
+        return round_up(_plane_bytes(tile) * tile.form.planes, 1024)
 
     def tile_type(self, tile: SharedTile) -> str:
         return template("SwizzledTile", tile.form.dtype, tile.rows, tile.depth, tile.k_major, tile.width)
@@ -60,21 +60,34 @@ class Wgmma(Family):
         types = self.sum, self.tile_type(a._replace(width=0)), self.tile_type(b._replace(width=0))
         pieces = 3 if self.splits_operands else 1
         name = template("PromotingWgmma", *types, pieces) if self.promotes else template("Wgmma", *types)
-        return name, params.WgmmaParams(self._matrix(a, 0), self._matrix(b, self.tile_bytes(a)))
+        return name, params.WgmmaParams(_matrix(a, 0), _matrix(b, self.tile_bytes(a)))
 
-    def _matrix(self, tile: SharedTile, start: int) -> Any:
-        """The descriptor of the PTX ISA's "Matrix Descriptor Format", and the distances to move it by."""
-        width, steps = tile.width, range(0, tile.depth * tile.form.dtype.size, _STEP_BYTES)
-        slab, eight_lines = (tile.rows if tile.k_major else tile.depth) * width, 8 * width
-        if tile.k_major:
-            leading, stride = slab if width == 16 else 16, eight_lines
-            next_64_rows, offsets = 64 * width, [byte // width * slab + byte % width for byte in steps]
-        else:
-            leading, stride = (eight_lines, slab) if width == 16 else (slab, eight_lines)
-            next_64_rows, offsets = 128 // width * slab, [byte // 2 * width for byte in steps]
-        swizzle = {16: 0, 128: 1, 64: 2, 32: 3}[width]
-        low = tuple(start + offset >> 4 | leading >> 4 << 16 for offset in offsets)
-        return params.Matrix(next_64_rows >> 4, self._plane_bytes(tile) >> 4, stride >> 4 | swizzle << 30, low)
+
+def _layout(tile: SharedTile) -> SwizzledLayout:
+    return swizzled_tile(tile.rows, tile.depth, tile.k_major, tile.width, tile.form.dtype.size)
+
+
+def _plane_bytes(tile: SharedTile) -> int:
+    return _layout(tile).layout.cosize * tile.form.dtype.size
+
+
+def _matrix(tile: SharedTile, start: int) -> Any:
+    """The descriptor of the PTX ISA's "Matrix Descriptor Format", and the distances to move it by."""
+    layout, size = _layout(tile), tile.form.dtype.size
+
+    def words_to(row: int, k: int) -> int:
+        """A descriptor counts as if there were no swizzle, which the hardware then applies to each address."""
+        return layout.layout(row, k) * size // WORD_BYTES
+
+    if tile.k_major:
+        leading, stride = words_to(0, WORD_BYTES // size), words_to(8, 0)
+    else:
+        next_slab, eight_lines = words_to(tile.width // size, 0), words_to(0, 8)
+        leading, stride = (next_slab, eight_lines) if layout.swizzle.bits else (eight_lines, next_slab)
+    steps = range(0, tile.depth, _STEP_BYTES // size)
+    low = tuple(start // WORD_BYTES + words_to(0, k) | leading << 16 for k in steps)
+    high = stride | _SWIZZLE_CODES[layout.swizzle.bits] << 30
+    return params.Matrix(words_to(64, 0), _plane_bytes(tile) // WORD_BYTES, high, low)
 
 
 def family_for(problem: Problem, gpu: Gpu) -> Wgmma | None:

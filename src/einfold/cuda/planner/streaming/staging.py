@@ -1,17 +1,15 @@
 """A box in shared memory: which thread works out which result, and the padding that spreads them over the banks."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd
 
+from ....layout import banks
 from ....problem import Problem, Role, size
 from ....rounding import ceil_div
 from ...gpu import WARP
 from .digits import Digit, count, offsets, take_first, take_last
 from .shape import Shape, Tensor
-
-_BANKS, _BANK_BYTES = 32, 4
 
 
 @dataclass(frozen=True)
@@ -99,17 +97,15 @@ def _orders(shape: Shape, kept: int) -> Iterator[list[Digit]]:
 
 def _layout(shape: Shape, tensor: Tensor, threads: Sequence[Digit]) -> Layout:
     """From the inside out, each axis that a warp spans takes the padding that spreads the warp best."""
-    phases = max(tensor.element_size // _BANK_BYTES, 1)  # wide elements are served to part of a warp at a time
-    lanes = WARP // phases
+    lanes = banks.lanes_per_phase(tensor.element_size)
     spanned = [
         Digit(axis, places[:lanes]) for index, (axis, places) in enumerate(threads) if count(threads[:index]) < lanes
     ]
-    strides, unit = [0] * len(shape.tiles), max(shape.word_bytes(tensor), _BANK_BYTES)
+    strides, unit = [0] * len(shape.tiles), max(shape.word_bytes(tensor), banks.BANK_BYTES)
 
     def conflicts(axis: int, stride: int) -> int:
         strides[axis] = stride
-        words = {offset // _BANK_BYTES for offset in offsets(spanned, strides)[:lanes]}
-        return max(Counter(word % _BANKS for word in words).values())
+        return banks.wavefronts(offsets(spanned, strides)[:lanes])
 
     dense, worst = tensor.element_size, 1
     for axis in tensor.axes:
@@ -118,4 +114,4 @@ def _layout(shape: Shape, tensor: Tensor, threads: Sequence[Digit]) -> Layout:
             worst, dense = min((conflicts(axis, dense + pad), dense + pad) for pad in (0, *pads))
         strides[axis] = dense
         dense *= shape.tiles[axis]
-    return Layout(tuple(strides), dense, worst * phases)
+    return Layout(tuple(strides), dense, worst * WARP // lanes)
