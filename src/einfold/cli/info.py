@@ -2,7 +2,7 @@
 
 
 def info() -> None:
-    """Show the devices and versions found."""
+    """Show the versions and devices found, each GPU's limits, and the kernel cache."""
     from ..profiler.inventory import inventory  # loads the CUDA side, which a CPU benchmark has no need of
 
     for name, found in inventory():

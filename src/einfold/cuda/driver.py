@@ -4,12 +4,12 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache as once
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import CudaError
 from . import bindings, compiler
 from .bindings import call, failure
-from .gpu import Gpu
+from .gpu import WARP, Gpu
 from .launch import Launch, TensorMap
 from .swizzles import SWIZZLES
 
@@ -40,6 +40,14 @@ def driver_version() -> tuple[int, int]:
 @once
 def open_device(index: int) -> "Device":
     return Device(index)
+
+
+class ClusterLimits(NamedTuple):
+    """In blocks that each have a multiprocessor to themselves."""
+
+    portable: int
+    largest: int  # for a kernel that opts in
+    at_once: dict[int, int]  # how many clusters of each size
 
 
 class Device:
@@ -88,14 +96,33 @@ class Device:
 
     def load(self, source: str) -> Any:
         if source not in self._functions:
-            cu = self._cu
-            cubin = compiler.binary(source, self.gpu.architecture)
-            with self.current(), self._beside_captures():
-                function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, cubin), compiler.ENTRY_POINT)
-                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                call(cu.cuFuncSetAttribute, function, limit, self.gpu.shared_memory)
-            self._functions[source] = function
+            self._functions[source] = self._function_in(compiler.binary(source, self.gpu.architecture))
         return self._functions[source]
+
+    def _function_in(self, cubin: bytes) -> Any:
+        cu = self._cu
+        with self.current(), self._beside_captures():
+            function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, cubin), compiler.ENTRY_POINT)
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cu.cuFuncSetAttribute, function, limit, self.gpu.shared_memory)
+        return function
+
+    def cluster_limits(self) -> ClusterLimits:
+        """From sm_90 on. The driver tells them only of a kernel, so this compiles an empty one."""
+        cu, source = self._cu, f'extern "C" __global__ void {compiler.ENTRY_POINT.decode()}() {{}}'
+        function = self._function_in(compiler.compile_source(source, self.gpu.architecture)[0])
+
+        def ask(query: Any, size: int) -> int:
+            return int(call(query, function, self._config(size, WARP, self.gpu.shared_memory, size)))
+
+        with self.current():
+            portable = ask(cu.cuOccupancyMaxPotentialClusterSize, 1)
+            opt_in = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            call(cu.cuFuncSetAttribute, function, opt_in, 1)
+            largest = ask(cu.cuOccupancyMaxPotentialClusterSize, 1)
+            sizes = [1 << bits for bits in range(1, largest.bit_length())]
+            at_once = {size: ask(cu.cuOccupancyMaxActiveClusters, size) for size in sizes}
+        return ClusterLimits(portable, largest, at_once)
 
     def encode_map(self, at: int, tensor_map: TensorMap, address: int) -> Callable[[int], None]:
         cu = self._cu
@@ -122,13 +149,13 @@ class Device:
 
         return point_at
 
-    def prepare(self, function: Any, launch: Launch, params_at: int, follows: bool) -> Callable[[int], None]:
+    def _config(self, blocks: int, threads: int, shared_memory: int, cluster_size: int, follows: bool = False) -> Any:
         cu = self._cu
         attributes = []
-        if launch.cluster > 1:
+        if cluster_size > 1:
             cluster = cu.CUlaunchAttribute()
             cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = cluster_size, 1, 1
             attributes.append(cluster)
         if follows and self.gpu.capability >= (9, 0):
             early_start = cu.CUlaunchAttribute()
@@ -136,11 +163,15 @@ class Device:
             early_start.value.programmaticStreamSerializationAllowed = 1
             attributes.append(early_start)
         config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-        config.sharedMemBytes = launch.shared_memory
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_memory
         config.attrs, config.numAttrs = attributes, len(attributes)
-        arguments, launch_kernel, last_stream = ctypes.c_void_p(params_at), cu.cuLaunchKernelEx, None
+        return config
+
+    def prepare(self, function: Any, launch: Launch, params_at: int, follows: bool) -> Callable[[int], None]:
+        config = self._config(launch.blocks, launch.threads, launch.shared_memory, launch.cluster, follows)
+        arguments, launch_kernel, last_stream = ctypes.c_void_p(params_at), self._cu.cuLaunchKernelEx, None
 
         def submit(stream: int) -> None:
             nonlocal last_stream

@@ -2,7 +2,10 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib import metadata
+
+from rich.filesize import decimal
 
 from .. import cache
 from ..cpu.target import host, thread_count
@@ -21,7 +24,7 @@ def inventory() -> Iterator[tuple[str, str]]:
     yield "CUDA driver", _cuda_version(driver.driver_version)
     yield "CPU", f"{platform.machine()}, {host().cpu}, {8 * host().vector_bytes}-bit vectors, {thread_count()} threads"
     yield from _gpus() or [("GPU", "none")]
-    yield "kernel cache", str(cache.folder())
+    yield "kernel cache", _cache()
 
 
 def _package_version(package: str) -> str:
@@ -40,10 +43,39 @@ def _cuda_version(query: Callable[[], tuple[int, int]]) -> str:
 
 def _gpus() -> list[tuple[str, str]]:
     try:
-        gpus = [driver.open_device(index).gpu for index in range(driver.device_count())]
+        devices = [driver.open_device(index) for index in range(driver.device_count())]
     except CudaError as error:
         return [("GPU", f"none. {error}")]
-    return [
-        (f"GPU {index}", f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors")
-        for index, gpu in enumerate(gpus)
-    ]
+    return [line for index, device in enumerate(devices) for line in _describe(index, device)]
+
+
+def _describe(index: int, device: driver.Device) -> Iterator[tuple[str, str]]:
+    gpu = device.gpu
+    yield f"GPU {index}", f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors (SMs)"
+    yield "  shared", f"{gpu.shared_memory:,} bytes of shared memory for a block"
+    yield "  clusters", _clusters(device) if gpu.capability >= (9, 0) else "none before sm_90"
+
+
+def _clusters(device: driver.Device) -> str:
+    try:
+        limits = device.cluster_limits()
+    except CudaError as error:
+        return f"not known. {error}"
+    at_once = ", ".join(f"{count} of {size}" for size, count in limits.at_once.items())
+    return (
+        f"up to {limits.portable} blocks, or {limits.largest} by opting in. At once, with a block to an SM: {at_once}"
+    )
+
+
+def _cache() -> str:
+    folder, sizes = cache.folder(), []
+    try:
+        entries = [entry for entry in folder.iterdir() if entry.suffix == ".bin"]
+    except FileNotFoundError:
+        entries = []
+    except OSError as error:
+        return f"{folder}, which cannot be read: {error.strerror}"
+    for entry in entries:
+        with suppress(FileNotFoundError):  # someone is clearing the cache
+            sizes.append(entry.stat().st_size)
+    return f"{folder}, {len(sizes):,} kernel{'s' * (len(sizes) != 1)}, {decimal(sum(sizes))}"

@@ -1,0 +1,65 @@
+"""`einfold info`: the GPUs' limits and the kernel cache."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from einfold import cache
+from einfold.cli import main
+from einfold.cuda import driver
+from einfold.cuda.gpu import H100, KNOWN
+from einfold.errors import CudaError
+
+
+def info(capsys):
+    assert main(["info"]) == 0
+    return capsys.readouterr().out
+
+
+def test_each_gpu_has_its_limits(monkeypatch, capsys):
+    def no_compiler():
+        raise CudaError("The GPU needs NVRTC.")
+
+    devices = [
+        SimpleNamespace(gpu=H100, cluster_limits=lambda: driver.ClusterLimits(8, 16, {2: 66, 4: 32})),
+        SimpleNamespace(gpu=KNOWN["a100"]),
+        SimpleNamespace(gpu=H100, cluster_limits=no_compiler),
+    ]
+    monkeypatch.setattr(driver, "device_count", devices.__len__)
+    monkeypatch.setattr(driver, "open_device", devices.__getitem__)
+    _, first, second, third = re.split(r"^GPU \d", info(capsys), flags=re.MULTILINE)
+    assert re.search(r"132 multi.*\n.*232,448 bytes.*\n.*up to 8 blocks, or 16.*66 of 2, 32 of 4", first)
+    assert re.search(r"108 multi.*\n.*166,912 bytes.*\n.*none before sm_90", second)
+    assert "not known. The GPU needs NVRTC." in third
+
+
+def test_the_cache_has_its_place_and_size(monkeypatch, tmp_path, capsys):
+    folder = tmp_path / "kernels"
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(folder))
+    assert f"{folder}, 0 kernels, 0 bytes\n" in info(capsys)
+    assert not folder.exists()
+    for key in "ab":
+        cache.write(key, bytes(600_000))
+    (folder / "notes.txt").write_bytes(bytes(600_000))
+    assert f"{folder}, 2 kernels, 1.2 MB\n" in info(capsys)
+
+
+def test_a_cache_that_is_no_folder_is_named(monkeypatch, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path / "file"))
+    assert "file, which cannot be read: Not a directory" in info(capsys)
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_agrees_with_torch(capsys):
+    import torch
+
+    gpu, text = torch.cuda.get_device_properties(0), info(capsys)
+    assert f"{gpu.multi_processor_count} multiprocessors" in text
+    assert f"{gpu.shared_memory_per_block_optin:,} bytes" in text
+    if gpu.major == 9:
+        limits = driver.open_device(0).cluster_limits()
+        assert limits.largest >= limits.portable == 8
+        assert all(0 < size * count <= gpu.multi_processor_count for size, count in limits.at_once.items())
+        assert f"{limits.at_once[2]} of 2" in text
