@@ -58,13 +58,12 @@ class SwizzledLayout:
             raise TypeError("a SwizzledLayout takes a Swizzle, and then a Layout that has no swizzle of its own.")
         if operator.index(self.offset) + sum((extent - 1) * min(by, 0) for extent, by in self.layout.leaves) < 0:
             raise ValueError(f"{self} would swizzle a negative offset.")
-        if (bits := self.element_bits) is not None and not (
-            0 < bits <= 8 << self.swizzle.base and bits.bit_count() == 1
-        ):
-            most = 8 << self.swizzle.base
-            raise ValueError(
-                f"{self.swizzle} moves {most} bits together, which is no whole number of {bits}-bit elements."
-            )
+        if self.element_bits is not None:
+            bits, moved = operator.index(self.element_bits), 8 << self.swizzle.base
+            if bits < 1 or moved % bits:
+                raise ValueError(
+                    f"{self.swizzle} moves {moved} bits together, which is no whole number of {bits}-bit elements."
+                )
 
     @property
     def shape(self) -> Nested:
@@ -85,7 +84,7 @@ class SwizzledLayout:
     @property
     def _of_elements(self) -> Swizzle:
         """The same swizzle, for offsets in elements."""
-        finer = (8).bit_length() - (self.element_bits or 8).bit_length()
+        finer = (8).bit_length() - int(self.element_bits or 8).bit_length()
         return Swizzle(self.swizzle.bits, self.swizzle.base + finer, self.swizzle.shift)
 
     def __call__(self, *coordinate: Any) -> int:
