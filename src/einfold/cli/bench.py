@@ -13,7 +13,7 @@ from ..profiler import plots, suite
 from ..profiler.bench import run_bench
 from ..profiler.case import Case
 from ..profiler.machine import open_machine
-from ..profiler.recorded import Recording
+from ..profiler.recorded import PEER, Recording
 from ..profiler.scaling import shrink
 
 QUICK_CPU_MB, CPU_MB = 12, 120
@@ -108,6 +108,8 @@ def bench(
         machine = open_machine(device)
         if recording and (max_mb or "H100" not in machine.name):
             raise ValueError(f"--recorded holds only for full-size cases on an H100, and this is {machine.name}.")
+        if recording and PEER in machine.peer_names:
+            raise ValueError("--recorded stands in for cuTENSOR, which is installed here and is timed itself.")
         if machine.device == Device.cpu and (pinned := os.environ.get("OPENBLAS_CORETYPE")):
             typer.echo(f"einfold: OPENBLAS_CORETYPE={pinned} may slow NumPy. Unset it for a fair race.", err=True)
         results = run_bench(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import ml_dtypes
 
@@ -59,14 +60,20 @@ class Reference:
             out[...] = machine.convert(machine.convert(self._expected, dtypes.int64) + 2**6, dtype)
         return out
 
-    def check(self, result: Array) -> Comparison:
+    def check(self, result: Array, allowed: Tolerances | None = None, dump: Path | None = None) -> Comparison:
+        """Floats may be `allowed` other tolerances. Those hold against the answer as rounded to the result's type."""
         dtype, (rtol, atol) = self._case.result_dtype, self._tolerances
+        if allowed and is_inexact(dtype):
+            rounded = self._machine.convert(self._expected, dtype)
+            return compare(result, rounded, rtol=allowed.rtol, atol=allowed.atol, dump=dump)
         if self._is_truncated:
             result, atol = self._untruncated(result), atol + (dtype != dtypes.bool_)
         comparison = compare(result, self._expected, rtol=rtol, atol=atol)
         if comparison.non_finite and dtype.kind == "float":
-            return compare(self._without_overflow(result), self._expected, rtol=rtol, atol=atol)
-        return comparison
+            result = self._without_overflow(result)
+        elif comparison.passed or not dump:
+            return comparison
+        return compare(result, self._expected, rtol=rtol, atol=atol, dump=dump)
 
     def _untruncated(self, result: Array) -> Array:
         """The floats nearest to the expected ones that a result of integers could have wrapped around from."""

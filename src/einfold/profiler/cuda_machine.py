@@ -9,7 +9,7 @@ from ..cuda import driver, gpu
 from ..dtypes import DType
 from ..problem import MAX_ALIGNMENT, Activation
 from ..testing import GpuTimer, Run
-from . import torch_peer
+from . import cutensor_peer, torch_peer
 from .case import Case
 from .machine import Inputs
 from .torch_peer import torch_dtype
@@ -17,12 +17,12 @@ from .torch_peer import torch_dtype
 
 class CudaMachine:
     device = "cuda"
-    peer_names: tuple[str, ...] = ("torch",)
 
     def __init__(self) -> None:
         driver.device_count()  # a missing CUDA extra is one error here, not one for each case
         torch.set_float32_matmul_precision("highest")
         self.name = torch.cuda.get_device_name()
+        self.peer_names: tuple[str, ...] = ("torch", "cutensor") if cutensor_peer.is_installed() else ("torch",)
         self._timer = GpuTimer()
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> torch.Tensor:
@@ -57,6 +57,8 @@ class CudaMachine:
             finally:
                 torch.set_float32_matmul_precision("highest")
 
+        if "cutensor" in self.peer_names and cutensor_peer.takes(case):
+            return {"torch": at_the_cases_precision, "cutensor": cutensor_peer.bind(case, inputs)}
         return {"torch": at_the_cases_precision}
 
     def time(self, runs: Mapping[str, Run], repeats: int | None = None) -> dict[str, float]:
@@ -64,3 +66,6 @@ class CudaMachine:
 
     def floor_seconds(self, case: Case) -> float:
         return gpu.floor_seconds(case.problem)
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()

@@ -66,6 +66,8 @@ class Machine(Protocol):
 
     def floor_seconds(self, case: Case) -> float: ...
 
+    def free_bytes(self) -> int: ...
+
 
 def open_machine(device: str | None = None) -> Machine:
     """The machine for "cpu" or "cuda". For None, the GPU if there is one to use."""

@@ -9,6 +9,7 @@ from ..cuda import gpu
 from . import cpu_roofline
 from .charts.points import Measurements
 from .race import Result
+from .writable import check_writable
 
 FORMATS = ("png", "svg", "pdf")
 
@@ -22,10 +23,7 @@ def check(path: File) -> None:
         raise ValueError(f"a picture's name must end in .png, .svg or .pdf, unlike {path}.")
     if not find_spec("matplotlib"):
         raise ValueError("a picture needs matplotlib, which is not installed. It is in einfold's `bench` extra.")
-    is_new = not path.exists()
-    path.open("ab").close()
-    if is_new:
-        path.resolve().unlink()
+    check_writable(path)
 
 
 def draw(results: Sequence[Result], path: File, device_name: str, recorded: Sequence[str] = ()) -> None:

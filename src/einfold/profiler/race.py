@@ -1,13 +1,14 @@
 """Measuring one case: check einfold, then time it beside the peers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..testing import Comparison, Timer
+from ..testing import Comparison, Timer, Tolerances
 from .case import Case
 from .checking import Reference
 from .inputs import Fill, einfold_call, random_inputs
@@ -26,6 +27,10 @@ class RaceOptions:
     workspace: Any = None
     fill: Fill | None = None
     verify: bool = True
+    tolerances: Tolerances | None = None  # in place of those that rounding explains
+    dump: Path | None = None  # where to list the wrong elements
+    is_timed: bool = True
+    peers: Collection[str] | None = None  # only these
     repeats: int | None = None
     timer: Timer | None = None  # in place of the machine's
 
@@ -88,10 +93,14 @@ def _race(machine: Machine, case: Case, options: RaceOptions) -> Result:
     ours = partial(einfold_call(case, inputs), config=options.config, workspace=options.workspace)
     worst = None
     if options.verify:
-        comparison = _check(Reference(machine, case, inputs), ours)
+        comparison = _check(Reference(machine, case, inputs), ours, options)
         worst = comparison.worst_error
         if not comparison.passed:
             return Result(case, Status.WRONG, worst, notes=(" ".join(str(comparison).splitlines()),))
+    if not options.is_timed:
+        if not options.verify:
+            ours()
+        return Result(case, Status.OK, worst)
 
     # A GPU's clock drifts with its heat, so only times taken in turns show what an epilogue costs.
     plain = {"plain": partial(ours, c=None, beta=None, activation=None)} if case.bias or case.activation else {}
@@ -99,6 +108,8 @@ def _race(machine: Machine, case: Case, options: RaceOptions) -> Result:
         warm_up()
     peers, notes = {}, []
     for name, run in machine.peers(case, inputs).items():
+        if options.peers is not None and name not in options.peers:
+            continue
         try:
             run()
             peers[name] = run
@@ -110,10 +121,10 @@ def _race(machine: Machine, case: Case, options: RaceOptions) -> Result:
     return Result(case, Status.OK, worst, floor, seconds, times, tuple(notes), plain_seconds)
 
 
-def _check(reference: Reference, ours: Callable[..., Array]) -> Comparison:
+def _check(reference: Reference, ours: Callable[..., Array], options: RaceOptions) -> Comparison:
     out = reference.poisoned()
     ours(out=out)
-    return reference.check(out)
+    return reference.check(out, options.tolerances, options.dump)
 
 
 def _describe(error: Exception) -> str:

@@ -22,7 +22,7 @@ class Report:
         self._dtype_width = max(len("dtype"), *(len(case.dtype.name) for case in cases))
         self._suite: str | None = None
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, remark: str = "") -> None:
         case = result.case
         times = [f"{title} us".rjust(10) for title in ("einfold", *self._peer_titles)]
         titles = [*times, "TFLOP/s", "GB/s", "of floor", "speed-up"]
@@ -38,7 +38,7 @@ class Report:
             _number(result.share_of_floor, ".0%"),
             _number(result.speedup, ".2f"),
         ]
-        self._row(case.name, case.dtype.name, cells, titles, style="" if result.passed else "red")
+        self._row(case.name, case.dtype.name, cells, titles, style="" if result.passed else "red", remark=remark)
         if result.seconds and (plain := result.plain_seconds):
             self.say(f"  {result.seconds / plain - 1:+.1%} on the {plain * 1e6:.1f} us without bias or activation")
         for note in result.notes:
@@ -71,10 +71,12 @@ class Report:
     def say(self, line: str, style: str = "") -> None:
         self.console.print(Text(line, style), soft_wrap=True)
 
-    def _row(self, name: str, dtype: str, cells: Sequence[str], titles: Sequence[str], style: str) -> None:
+    def _row(
+        self, name: str, dtype: str, cells: Sequence[str], titles: Sequence[str], style: str, remark: str = ""
+    ) -> None:
         numbers = "  ".join(cell.rjust(max(len(title), 7)) for cell, title in zip(cells, titles, strict=True))
         padding = " " * (max(self._name_width, len("suite")) - cell_len(name))
-        self.say(f"{name}{padding}  {dtype:<{self._dtype_width}}  {numbers}", style)
+        self.say(f"{name}{padding}  {dtype:<{self._dtype_width}}  {numbers}  {remark}".rstrip(), style)
 
 
 def _groups(results: Sequence[Result]) -> Iterator[tuple[tuple[str, str], list[Result]]]:

@@ -51,6 +51,9 @@ def _product(case: Case, inputs: Inputs) -> Product:
     if case.is_matrix_product and not case.accumulate:
         (a_term, b_term, d_term), (a, b) = case.terms, operands
         a, b = a if a_term[0] == d_term[0] else a.T, b if b_term[1] == d_term[1] else b.T
+        is_8_bit = all(map(is_fp8, types)) or (types == {dtypes.int8} and case.result_dtype == dtypes.int32)
+        if is_8_bit and not case.has_epilogue and (product := _8_bit_into(inputs.out, a, b)):
+            return product
         if all(map(is_fp8, types)):
             return _scaled_mm(case, a, b, inputs)
         if types == {dtypes.int8}:
@@ -99,6 +102,23 @@ def _gemm(case: Case, inputs: Inputs, a_labels: str, b_labels: str, d_labels: st
         d = ordered(result, "d", d_labels)
         function(d if c is None else c, a, b, alpha=alpha, beta=beta, out=d, **widening)
         return result
+
+    return run
+
+
+def _8_bit_into(out: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor) -> Product | None:
+    """With no copy of the result, if `out` is dense. torch writes rows, so columns take the transposed product."""
+    if out is None or not (out.is_contiguous() or out.T.is_contiguous()):
+        return None
+    d, a, b = (out, a, b) if out.is_contiguous() else (out.T, b.T, a.T)
+    one = torch.ones((), device=a.device)
+
+    def run() -> torch.Tensor:
+        if a.is_floating_point():
+            torch._scaled_mm(a.contiguous(), b.T.contiguous().T, one, one, out_dtype=d.dtype, out=d)
+        else:
+            torch._int_mm(a, b, out=d)
+        return out
 
     return run
 
