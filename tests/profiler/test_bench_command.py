@@ -191,7 +191,7 @@ def test_rows_survive_trouble_in_a_later_case(bench, scripted, monkeypatch, erro
     ],
 )
 def test_bad_input_is_one_line(bench, tmp_path, monkeypatch, capsys, flags, complaint):
-    monkeypatch.setattr(machine, "_gpu_obstacle", lambda: "there is no GPU")
+    monkeypatch.setattr(machine, "gpu_obstacle", lambda: "there is no GPU")
     header = "suite,name,dtype,torch_us,cutensor_us\n"
     (tmp_path / "peers.csv").write_text(header)
     (tmp_path / "bad.csv").write_text(header + "mine,x,float32,0,1\n")

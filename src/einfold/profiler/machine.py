@@ -72,7 +72,7 @@ class Machine(Protocol):
 def open_machine(device: str | None = None) -> Machine:
     """The machine for "cpu" or "cuda". For None, the GPU if there is one to use."""
     if device != "cpu":
-        obstacle = _gpu_obstacle()
+        obstacle = gpu_obstacle()
         if obstacle is None:
             from .cuda_machine import CudaMachine
 
@@ -84,7 +84,7 @@ def open_machine(device: str | None = None) -> Machine:
     return CpuMachine()
 
 
-def _gpu_obstacle() -> str | None:
+def gpu_obstacle() -> str | None:
     if find_spec("torch") is None:
         return "torch is not installed"
     import torch
