@@ -2,6 +2,7 @@ import time
 
 import pytest
 
+from einfold import CudaError
 from einfold.testing import CpuTimer, GpuTimer
 from einfold.testing.timer import repeats_within
 
@@ -44,3 +45,32 @@ def test_graphs_replay_the_work_even_after_a_failed_capture():
         timer.time({"bad": uncapturable})
     assert list(timer.time({"count": lambda: count.add_(1)}, repeats=4)) == ["count"]
     assert count.item() == 1 + 1 + 4  # the warm-up, the pilot round and the repeats
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("evict_l2", [True, False])
+def test_warm_up_replays_are_not_among_the_samples(evict_l2):
+    import torch
+
+    counts = torch.zeros(2, device="cuda")
+    runs = {"a": lambda: counts[0].add_(1), "b": lambda: counts[1].add_(2)}
+    samples = GpuTimer(warmup=3, evict_l2=evict_l2).samples(runs, repeats=4)
+    assert [len(samples[name]) for name in "ab"] == [4, 4]
+    assert counts.tolist() == [9, 18]
+
+
+def test_every_sample_is_given_in_order(monkeypatch):
+    clock, durations = [0.0], [3, 1, 2]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    assert CpuTimer().samples({"a": lambda: clock.append(clock.pop() + durations.pop())}, 3) == {"a": [2, 1, 3]}
+    assert CpuTimer().time({}) == {}
+
+
+def test_bad_settings(monkeypatch):
+    with pytest.raises(ValueError, match="repeats"):
+        CpuTimer().time({"a": print}, repeats=0)
+    with pytest.raises(ValueError, match="warmup"):
+        GpuTimer(warmup=-1)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(CudaError, match="needs a GPU"):
+        GpuTimer()

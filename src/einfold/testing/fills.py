@@ -127,7 +127,9 @@ def _filled(array: Array, view: View, values: Values) -> Array:
 
 def _result(array: Array, view: View) -> Array:
     if library_of(array).name == "JAX":
-        return import_module("jax").device_put(view.array, array.sharding)
+        jax = import_module("jax")
+        with jax.enable_x64(True):  # or a 64-bit type might be narrowed
+            return jax.device_put(view.array, array.sharding)
     return array
 
 
