@@ -77,8 +77,8 @@ def _lack_of_memory(case: Case, workspace_size: int, free: int, is_checked: bool
     beside = case.footprint + result.nbytes + is_checked * _WIDE_COPIES * wide_size * result.size
     if beside > free:
         return (
-            f"The operands and results{' and their check' * is_checked} need {beside:,} bytes and the workspace "
-            f"{workspace_size:,}, but {free:,} are free."
+            f"The tensors{' and their check' * is_checked} need {beside:,} bytes and the workspace {workspace_size:,}, "
+            f"but {free:,} are free."
         )
     if workspace_size > free - beside:
         return f"The workspace needs {workspace_size:,} bytes, but {free - beside:,} are free beside the operands."

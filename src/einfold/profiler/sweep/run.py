@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -86,9 +86,10 @@ class _Table:
     """The benchmarks' report, and a line for each row that has no time."""
 
     def __init__(self, console: Console, space: Space, peers: Sequence[str]) -> None:
+        # The report takes its widths from the cases, and a long sweep's are not made in advance.
         widest = Case(space.widest_name, "->", {}, dtypes.float8_e4m3fn, kind_of(space.equation), "TF32")
         self._report, self._is_quiet = Report(console, [widest], peers), console.quiet
-        self.say: Callable[..., None] = self._report.say
+        self.say = self._report.say
         self._results: list[Result] = []
         self._counts = Counter[str]()
         self._any_could_run = self._any_failed = False
@@ -97,10 +98,16 @@ class _Table:
     def passed(self) -> bool:
         return self._any_could_run and not self._any_failed
 
+    @property
+    def _has_times(self) -> bool:
+        return any(result.seconds for result in self._results)
+
     def add(self, row: Row) -> None:
         self._counts[row.disposition] += 1
         self._any_could_run |= not row.obstacle
         self._any_failed |= row.is_fault
+        if self._is_quiet and row.notes:
+            print(f"einfold: {row.name} {row.disposition}: {' '.join(row.notes)}", file=sys.stderr)
         if row.result:
             self._results.append(row.result)
         if row.result and row.result.seconds:
@@ -110,18 +117,16 @@ class _Table:
         plan = "" if row.obstacle else f"{choice or 'on the CPU'}; {size:,} bytes of workspace."
         line = f"{row.name}  {row.disposition}: {' '.join(filter(None, (plan, *row.notes)))}"
         self.say(line, "red" if row.is_fault else "yellow" if row.obstacle else "")
-        if self._is_quiet and row.notes:
-            print(f"einfold: {line}", file=sys.stderr)
 
     def summarise(self, saved: Sequence[Path]) -> None:
-        if timed := [result for result in self._results if result.seconds]:
-            self._report.summarise(timed)
+        if self._has_times:
+            self._report.summarise(self._results)
         self.say(f"\nRows: {', '.join(f'{count:,} {name}' for name, count in self._counts.items()) or 'none'}.")
         for path in saved:
             self.say(f"Wrote results to '{path}'")
 
     def draw(self, path: Path, device_name: str) -> None:
-        if any(result.seconds for result in self._results):
+        if self._has_times:
             plots.draw(self._results, path, device_name)
 
 
