@@ -9,6 +9,7 @@ from .config import Config
 from .errors import CudaError
 from .functions import contract, einsum, gemm, matmul, tensordot, transpose
 from .plans import Plan, plan
+from .profiler.recording import record
 
 __version__ = "0.1.0"
 
@@ -23,8 +24,10 @@ __all__ = [
     "einsum",
     "gemm",
     "integrations",
+    "layout",
     "matmul",
     "plan",
+    "record",
     "tensordot",
     "testing",
     "transpose",
@@ -33,6 +36,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "testing":  # imported on first use, as it would add a sixth to the time of `import einfold`
+    if name in ("layout", "testing"):  # imported on first use, to keep `import einfold` quick
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,13 +3,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from einfold import dtypes
+from einfold import Config, dtypes, testing
 from einfold.profiler import checking, suite
 from einfold.profiler.case import Case, dtype_named
 from einfold.profiler.checking import Reference
 from einfold.profiler.inputs import einfold_call, random_inputs
 from einfold.profiler.machine import open_machine
+from einfold.profiler.race import RaceOptions, Status, race
 
+LAYOUTS = {
+    "alpha": {"alpha": -0.5},
+    "columns": {"alpha": 2, "beta": -3, "c": "nm", "strides": {"a": (1, 40), "b": (1, 48), "d": (1, 56)}},
+    "bias": {"c": "n", "alignment": {"a": 8, "d": 8}},
+    "views": {"strides": {"a": (1, 1), "b": (0, 2), "d": (50, 2)}, "scale_a": "m", "c": "m", "conj": ("a",)},
+    "batch": {"equation": "lkm,nlk->mln", "c": "lmn", "beta": 0.5, "conj": ("b",), "strides": {"d": (1, 800, 32)}},
+}
 EXTENTS = {"a": 7, "b": 9, "i": 5, "k": 300}
 
 
@@ -101,3 +109,100 @@ def test_a_result_from_narrower_operands_fails(dtype, narrower):
     a, b = inputs.operands
     result = np.einsum(case.equation, a.astype(narrower).astype(a.dtype), b)
     assert not Reference(machine, case, inputs).check(result).passed
+
+
+def gemm(dtype, equation="mk,kn->mn", **options):
+    extents = {label: {"m": 32, "n": 24, "k": 48, "l": 3}[label] for label in equation if label.isalpha()}
+    return Case("case", equation, extents, dtype_named(dtype), **options)
+
+
+def on_host(array):
+    return np.asarray(array.cpu().resolve_conj() if hasattr(array, "cpu") else array, complex)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("dtype", "out_dtype"), [("f16", "f16"), ("f16", "f32"), ("c128", "c128")])
+def test_every_contestant_does_the_whole_job_in_the_cases_layout(machine, monkeypatch, layout, dtype, out_dtype):
+    monkeypatch.setattr(checking, "PIECE", 1000)
+    case = gemm(dtype, out_dtype=dtype_named(out_dtype), **LAYOUTS[layout])
+    inputs = random_inputs(machine, case)
+    a, b = (
+        on_host(x).conj() if role in case.conj else on_host(x) for role, x in zip("ab", inputs.operands, strict=True)
+    )
+    expected = case.alpha * np.einsum(case.equation, a, b) * (on_host(inputs.scale_a) if case.scale_a else 1)
+    expected += (case.beta or 1) * on_host(inputs.c) if case.c else 0
+    for name, run in {"einfold": einfold_call(case, inputs), **machine.peers(case, inputs)}.items():
+        result = run()
+        assert abs(on_host(result) - expected).max() <= 2**-9 * abs(expected).max(), name
+        strides = result.stride() if machine.device == "cuda" else tuple(x // result.itemsize for x in result.strides)
+        assert strides == case.operand("d").spec.strides
+        if name == "einfold":
+            assert Reference(machine, case, inputs).check(result).passed
+        result[...] = 0
+
+
+@pytest.mark.parametrize("layout", ["alpha", "columns", "bias", "batch"])
+def test_torch_does_a_gemm_in_one_call_of_blas(machine, monkeypatch, layout):
+    case = gemm("f32", **LAYOUTS[layout])
+    run = machine.peers(case, random_inputs(machine, case))["torch"]
+    monkeypatch.delattr("torch.einsum")
+    monkeypatch.setattr("torch.Tensor.copy_", None)
+    assert tuple(run().shape) == case.shapes[-1]
+
+
+@pytest.mark.parametrize("role", ["a", "c", "d"])
+def test_a_tensor_has_exactly_the_alignment_asked_for(machine, role):
+    for alignment in (2, 4, 8, 16):
+        inputs = random_inputs(machine, gemm("f16", c="n", alignment={role: alignment}))
+        array = {"a": inputs.operands[0], "c": inputs.c, "d": inputs.out}[role]
+        address = array.ctypes.data if machine.device == "cpu" else array.data_ptr()
+        assert address % 16 == alignment % 16
+
+
+@pytest.mark.gpu
+def test_torch_says_that_it_has_no_negative_strides():
+    result = race(open_machine("cuda"), gemm("f32", strides={"a": (48, -1)}))
+    assert result.status is Status.FAILED
+    assert "negative strides" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "alpha"),
+    [("int8", "int8", 0.001), ("f32", "int8", 40), ("int8", "f16", 1), ("f16", "e4m3", 40)],
+)
+def test_a_result_may_truncate_wrap_or_overflow_but_not_be_wrong(machine, dtype, out_dtype, alpha):
+    case = gemm(dtype, out_dtype=dtype_named(out_dtype), alpha=alpha * (2 if out_dtype == "f16" else 1))
+    inputs = random_inputs(machine, case)
+    reference, ours = Reference(machine, case, inputs), einfold_call(case, inputs)
+    assert reference.check(ours()).passed
+    assert reference.check(reference.poisoned()).wrong_share == 1
+    assert not reference.check(ours(alpha=case.alpha * 1.3)).passed
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+def test_the_tolerance_follows_the_size_of_the_callers_data(machine, size):
+    def fill(array, role):
+        testing.fill_uniform(array, 0, size, seed=ord(role))
+
+    case = gemm("f32", c="mn", beta=size, strides={"b": (0, 1)})
+    inputs = random_inputs(machine, case, fill)
+    reference, result = Reference(machine, case, inputs), einfold_call(case, inputs)()
+    assert reference.check(result).passed
+    result[3, 4] += 0.01 * size**2
+    assert reference.check(result).wrong_elements == 1
+
+
+def test_a_race_passes_its_options_on(monkeypatch):
+    class Stopwatch(testing.Timer):
+        def _sample(self, runs, repeats):
+            return {name: [repeats] for name in runs}
+
+    seen = []
+    monkeypatch.setattr("einfold.profiler.inputs.contract", lambda *given, **options: seen.append((given, options)))
+    fill = lambda array, role: testing.fill_constant(array, 7)  # noqa: E731
+    options = RaceOptions(Config(stages=2), workspace=0, fill=fill, verify=False, repeats=3, timer=Stopwatch())
+    result = race(open_machine("cpu"), gemm("f32"), options)
+    assert (result.passed, result.error, result.seconds) == (True, None, 3)
+    [((_, a, _), given)] = seen
+    assert (given["config"], given["workspace"], a.min(), a.max()) == (Config(stages=2), 0, 7, 7)
+    assert race(open_machine("cpu"), gemm("f32"), replace(options, verify=True)).status is Status.WRONG

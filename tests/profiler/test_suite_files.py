@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,34 @@ def test_a_suite_saved_on_windows_reads_the_same(tmp_path):
     assert suite.read(path) == [Case("small", "mk,kn->mn", GOOD["extents"], dtypes.float32, "mine")] * 2
 
 
+def test_names_and_choices_take_any_letter_case_and_notes_are_ignored(tmp_path):
+    options = {"activation": "gelu", "precision": "high", "scales": "vector", "c": "n", "conj": ["a"]}
+    plain = GOOD | options | {"strides": {"a": [1, 3]}}
+    loud = GOOD | {name: str(value).upper() for name, value in options.items()} | {"c": "n", "conj": "A"}
+    loud |= {
+        "strides": {"A": [1, 3.0]},
+        "comment": "",
+        "source": "",
+        "note": "",
+        "batch": 1,
+        "names": [],
+        "accuracy": 1,
+    }
+    path = tmp_path / "mine.jsonl"
+    path.write_text(f"{json.dumps(plain)}\n{json.dumps({name.upper(): value for name, value in loud.items()})}")
+    first, second = suite.read(path)
+    assert first == second
+
+
+def test_a_written_suite_reads_back_the_same(tmp_path):
+    options = {"c": "", "c_dtype": dtypes.float16, "scale_b": "nm", "scale_b_dtype": dtypes.complex64, "conj": ("b",)}
+    options |= {"alpha": 1 - 2j, "beta": 0.25, "accumulate": dtypes.complex128}
+    options |= {"strides": {"a": (0, -2), "d": (1, 7)}, "alignment": {"b": 8}}
+    cases = [Case('="é"', GOOD["eq"], GOOD["extents"], dtypes.complex64, **options), *suite.select(suite.BUILT_IN)]
+    suite.write(tmp_path / "mine.jsonl", cases)
+    assert suite.read(tmp_path / "mine.jsonl") == [replace(case, suite="mine") for case in cases]
+
+
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
@@ -47,6 +76,30 @@ def test_a_suite_saved_on_windows_reads_the_same(tmp_path):
         ({"bias": "yes"}, "'bias', as a JSON boolean"),
         ({"activation": "tanh"}, "relu, gelu, gelu_tanh, silu"),
         ({"dtype": "c64", "activation": "relu"}, "relu takes .* real"),
+        ({"stride": {"a": [1, 3]}}, "Did you mean 'strides'"),
+        ({"Btea": 2}, "Did you mean 'beta'"),
+        ({"dtype_out": "f16"}, "Did you mean 'out_dtype'"),
+        ({"conjugate": "a"}, "Did you mean 'conj'"),
+        ({"DTYPE": "f16"}, "'dtype' is given twice"),
+        ('{"extents": {"m": 1, "m": 2}}', "'m' is given twice"),
+        ({"strides": {"a": [1]}}, "strides of a .* each label of 'mk'"),
+        ({"strides": {"a": [1, 0.5]}}, "strides of a"),
+        ({"strides": {"a": 1}}, "'strides.a', as a JSON array"),
+        ({"strides": {"c": [1]}}, "strides names 'c', which is not one of a, b, d"),
+        ({"strides": {"d": [1, 1]}}, "overlaps itself"),
+        ({"strides": {"b": [10**12, 1]}}, "too large"),
+        ({"alignment": {"a": 3}}, "power of two"),
+        ({"conj": ["d"]}, "conj names 'd'"),
+        ({"c": "mk"}, "labels of the result"),
+        ({"scale_a": "mm"}, "at most once"),
+        ({"c": "n", "bias": True}, "one or the other"),
+        ({"scale_a": "", "scales": "tensor"}, "one or the other"),
+        ({"c_dtype": "f16"}, "there is no c"),
+        ({"beta": 2}, "there is no c"),
+        ({"alpha": "2"}, "alpha must be a finite number"),
+        ({"alpha": float("nan")}, "alpha must be a finite number"),
+        ({"alpha": [1, 10**400]}, "alpha must be a finite number"),
+        ({"accumulate": "int32"}, "cannot sum float32"),
         ({"precision": "low"}, "highest, high"),
         ({"eq": "mkn->m", "b_dtype": "f16"}, "one operand"),
         ({"eq": "m,k,n->"}, "'m,k,n->'"),
@@ -103,6 +156,15 @@ def test_shrinking_fits_every_case_and_keeps_its_alignment():
         assert 10 * 10**6 <= small.footprint <= 20 * 10**6
         for label, extent in small.extents.items():
             assert extent < 16 or extent % 8 == case.extents[label] % 8
+
+
+def test_shrinking_keeps_the_order_and_the_gaps_of_strides():
+    strides = {"a": (1, 4099), "b": (0, -2), "c": (1,), "d": (1, 4096)}
+    case = Case("case", "mk,kn->mn", dict.fromkeys("mnk", 4096), dtypes.float16, c="n", strides=strides)
+    small = shrink(case, 10**6)
+    m = small.extents["m"]
+    assert 0.9 * 10**6 < small.footprint <= 10**6
+    assert small.strides == strides | {"a": (1, m + 3), "d": (1, m)}
 
 
 def test_a_case_that_fits_is_not_shrunk():

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Protocol
+from weakref import WeakSet
 
 from ..arrays import BY_TYPE, NUMPY, Array, Library
 from . import numpy_loop
@@ -14,6 +15,7 @@ from .scalars import UNSCALED, Scaling, read_scalars, split_scale
 
 CAPACITY = 4096
 _insertion = Lock()
+_dispatchers: "WeakSet[Dispatcher]" = WeakSet()
 
 
 class Tracer(Protocol):
@@ -47,6 +49,8 @@ class Dispatcher:
     def __init__(self, compile_: Compile, tracer: Tracer | None = None) -> None:
         self._compile, self._tracer = compile_, tracer
         self._entries: dict[Hashable, _Entry] = {}
+        with _insertion:
+            _dispatchers.add(self)
 
     def run_plain(self, request: tuple[Any, ...], operands: tuple[Array, ...]) -> Array:
         """`run` with none of its options, in fewer microseconds."""
@@ -153,3 +157,10 @@ class Dispatcher:
             if len(self._entries) >= CAPACITY:
                 del self._entries[next(iter(self._entries))]
             self._entries[key] = entry
+
+
+def forget_warm_calls() -> None:
+    """Each kind of call is prepared again when it is next made. Kernels stay loaded."""
+    with _insertion:
+        for dispatcher in _dispatchers:
+            dispatcher._entries.clear()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..dtypes import DType
 from .call import Call
 from .engines import Launcher, load_on
+from .listeners import announce, listeners
 from .program import Launch, Program
 from .scalars import Number, as_type
 from .slicing import Slicing
@@ -31,7 +32,7 @@ class Executable:
     """
 
     def __init__(self, call: Call, program: Program, device: str) -> None:
-        self._call, self._slicing = call, program.slicing
+        self._call, self._program, self._slicing = call, program, program.slicing
         inputs = [*range(FIRST_OPERAND, FIRST_OPERAND + len(call.operands))]
         temporaries = range(inputs[-1] + 1, inputs[-1] + 1 + len(program.offsets))
         inputs += [EPILOGUE_SLOTS[role] for role in call.epilogue_inputs]
@@ -59,6 +60,8 @@ class Executable:
 
     def run(self, addresses: list[int], result: int, workspace: int, alpha: Number, beta: Number, stream: int) -> None:
         """`addresses` are those of the call's arrays. The list is used up."""
+        if listeners:
+            announce(self._program)
         addresses += result, 0
         for offset in self._offsets:
             addresses.append(workspace + offset)

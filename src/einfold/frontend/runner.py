@@ -15,6 +15,7 @@ from .call import Call
 from .checks import check_buffer, check_buffer_address
 from .engines import wait_on
 from .executable import Executable
+from .listeners import announce, listeners
 from .lowering import could_use_tf32
 from .notation import Equation
 from .overlap import Aliasing
@@ -35,7 +36,7 @@ def runner_for(call: Call, library: Library, compile_: Compile) -> Run:
     if program.is_view:
         return viewer_for(program.equation, library)
     if program.numpy_call and library is NUMPY and not call.buffer:  # a Plan's program may meet other arrays
-        return program.numpy_call.run
+        return _announcing(program, program.numpy_call.run) if listeners else program.numpy_call.run
     runner = _Runner(call, program, library, compile_)
     return runner.shortcut() or runner.run
 
@@ -57,6 +58,16 @@ def viewer_for(equation: Equation, library: Library) -> Run:
         return array if order else library.scalar(array)
 
     return view
+
+
+def _announcing(program: Program, run: Run) -> Run:
+    """Whoever starts to listen drops the warm calls, so that those made without this are prepared again."""
+
+    def announcing(arrays: tuple[Array, ...], alpha: Number, beta: Number) -> Array:
+        announce(program)
+        return run(arrays, alpha, beta)
+
+    return announcing
 
 
 def _callers_level() -> int:
@@ -110,6 +121,8 @@ class _Runner:
         def run(arrays: tuple[Array, ...], alpha: Number, beta: Number) -> Array:
             if follows_setting and allows_tf32() != tf32:
                 return self._at_other_precision(arrays, alpha, beta)
+            if listeners:
+                announce(program)
             (a, b), result = arrays, new_result()
             launcher(address(a), address(b), 0, address(result), 0, one, zero, current_stream(), 0, 0)
             return result

@@ -29,10 +29,13 @@ class Reference:
         if is_exact(accumulator):
             total = machine.convert(total, accumulator)  # it wraps
         wide = dtypes.int64 if is_exact(scalar) else _wide(scalar)
-        epilogue = inputs._replace(operands=()).mapped(lambda array: machine.convert(array, wide))
+        epilogue = inputs._replace(operands=(), c=inputs.c if case.problem.c else None)
+        epilogue = epilogue.mapped(lambda array: machine.convert(array, wide))
         total = epilogue.finish(case, machine.convert(total, wide))
         if is_exact(scalar):
             total = machine.convert(machine.convert(total, scalar), result if is_exact(result) else dtypes.float64)
+        elif scalar.kind == "complex" and result.kind != "complex":
+            total = total.real  # only the accumulator was complex
         self._expected = machine.activate(case.activation, total) if case.activation else total
         self._is_truncated = is_inexact(scalar) and is_exact(result)
         self._tolerances = _tolerances(case, _magnitude(machine, case, inputs))
@@ -58,6 +61,10 @@ class Reference:
             out[...] = self._expected == 0
         elif is_exact(dtype):
             out[...] = machine.convert(machine.convert(self._expected, dtypes.int64) + 2**6, dtype)
+        elif dtype == dtypes.float8_e4m3fn:  # whose NaN is right for a value that is too large
+            values = machine.full(self._case.shapes[-1], math.nan, dtypes.float32)
+            values[abs(self._expected) > _largest(dtype) / 2] = 0
+            out[...] = machine.convert(values, dtype)
         return out
 
     def check(self, result: Array, allowed: Tolerances | None = None, dump: Path | None = None) -> Comparison:
@@ -86,13 +93,11 @@ class Reference:
     def _without_overflow(self, result: Array) -> Array:
         """With the expected value wherever that is too large for the type, and the result is what it converts to."""
         convert, dtype, (rtol, atol) = self._machine.convert, self._case.result_dtype, self._tolerances
-        actual, expected = (
-            convert(result, dtypes.float64).reshape(-1) + 0,
-            convert(self._expected, dtypes.float64).reshape(-1),
-        )
-        largest = float(ml_dtypes.finfo(dtype.name).max)  # type: ignore[no-untyped-call]
-        has_overflowed = actual != actual if dtype == dtypes.float8_e4m3fn else actual == expected * math.inf
-        excused = has_overflowed & (abs(expected) * (1 + rtol) + atol > largest)
+        actual = convert(result, dtypes.float64).reshape(-1) + 0  # a copy
+        expected = self._expected.reshape(-1)
+        is_like_infinity = (abs(actual) == math.inf) & ((actual > 0) == (expected > 0))
+        has_overflowed = actual != actual if dtype == dtypes.float8_e4m3fn else is_like_infinity
+        excused = has_overflowed & (abs(expected) * (1 + rtol) + atol > _largest(dtype))
         actual[excused] = expected[excused]
         return actual.reshape(result.shape)
 
@@ -125,6 +130,10 @@ def _magnitude(machine: Machine, case: Case, inputs: Inputs) -> float:
     scales = math.prod(spread(role, None)[0] for role in SCALES if role in case.labels)
     total = abs(alpha) * scales * (math.sqrt(terms) * math.prod(sizes) + terms * math.prod(means))
     return float(max(total, abs(beta) * spread("c", inputs.c)[0] if beta else 0))
+
+
+def _largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.name).max)  # type: ignore[no-untyped-call]
 
 
 def _wide(dtype: DType) -> DType:

@@ -36,7 +36,10 @@ class CpuMachine:
         """NumPy has no conjugate views, so a conjugate operand is a plain one."""
         spec, (low, high) = operand.spec, operand.spec.span
         memory = np.empty(high - low + MAX_ALIGNMENT, np.uint8)
-        start = (operand.alignment + low - memory.ctypes.data) % MAX_ALIGNMENT
+        # einfold knows only whether a NumPy array is aligned, and NumPy asks less of complex numbers than torch does.
+        is_aligned = operand.alignment >= np.dtype(spec.dtype.name).alignment
+        alignment = max(operand.alignment, spec.dtype.size) if is_aligned else operand.alignment
+        start = (alignment + low - memory.ctypes.data) % MAX_ALIGNMENT
         memory[start : start + high - low].view(spec.dtype.name)[...] = value
         return np.ndarray(spec.shape, spec.dtype.name, memory, start - low, spec.byte_strides)
 

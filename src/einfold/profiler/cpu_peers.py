@@ -35,7 +35,8 @@ def _numpy(case: Case, inputs: Inputs) -> NDArray[Any]:
 def _tblis(case: Case, inputs: Inputs) -> NDArray[Any]:
     import pytblis
 
-    return _finished(case, inputs, pytblis.einsum(case.equation, *inputs.factors(case)))
+    operands = (x.astype(case.problem.accumulator.name, copy=False) for x in inputs.factors(case))
+    return _finished(case, inputs, pytblis.einsum(case.equation, *operands))
 
 
 def _finished(case: Case, inputs: Inputs, result: NDArray[Any]) -> NDArray[Any]:

@@ -41,7 +41,7 @@ class CsvLog:
         if not self._has_header:
             self._writer.writerow(row)
             self._has_header = True
-        self._writer.writerow(map(_cell, row.values()))
+        self._writer.writerow(map(cell, row.values()))
         self._file.flush()
 
 
@@ -49,7 +49,7 @@ def _microseconds(seconds: float | None) -> float | None:
     return None if seconds is None else seconds * 1e6
 
 
-def _cell(value: object) -> object:
+def cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.7g}"
     # A spreadsheet would run such text as a formula. The apostrophe keeps it text.

@@ -67,9 +67,12 @@ def _refuse_typo(name: str) -> None:
     def words(text: str) -> str:
         return "".join(sorted(re.findall("[a-z]+", text)))
 
+    def is_short_for(short: str, long: str) -> bool:
+        return len(short) > 3 and long.isalpha() and long.startswith(short)
+
     known = {words(field): field for field in _READERS if field not in ("name", "eq", "extents", "group")}
     alike = [known[each] for each in get_close_matches(words(name), known, cutoff=_LIKE_A_TYPO)]
-    alike += [field for field in known.values() if len(field) > 3 and name[:4] == field[:4] and name.isalpha()]
+    alike += [field for field in known.values() if is_short_for(name, field) or is_short_for(field, name)]
     if alike:
         raise ValueError(f"{name!r:.40} is not a field. Did you mean {alike[0]!r}? If not, give it another name.")
 
