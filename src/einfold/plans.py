@@ -8,13 +8,14 @@ from .config import Config
 from .frontend.call import Call, converted, describe_call, name_arrays, split_workspace
 from .frontend.checks import check_buffer, check_buffer_address
 from .frontend.compiler import compile_call
-from .frontend.dispatch import Dispatcher
+from .frontend.dispatch import Dispatcher, forget_warm_calls
 from .frontend.overlap import Aliasing
 from .frontend.program import Program
 from .frontend.request import REPORTED, Request, frozen, split_arguments
 from .frontend.scalars import Number, read_scalars, split_scale
 from .problem import Activation
 from .tracing import Tracer
+from .tuning import GPU_SECONDS, Outcome, checked_seconds
 
 
 class _Defaults(NamedTuple):
@@ -66,6 +67,18 @@ class Plan:
             defaults.scale_a if scale_a is None else scale_a,
             defaults.scale_b if scale_b is None else scale_b,
         )
+
+    def tune(self, *, again: bool = False, seconds: float = GPU_SECONDS) -> list[Outcome]:
+        """Time each step's candidates on random data, and keep the quickest, for this plan and in the tuning file.
+
+        A step that the file already has is tuned only if `again`. `workspace_size` may change.
+        """
+        from .tuning.programs import tune_program  # imports the CUDA side
+
+        outcomes = tune_program(self._program, again=again, gpu_seconds=checked_seconds(seconds))
+        self._program = compile_call(self._program.call)
+        forget_warm_calls()
+        return outcomes
 
     def __str__(self) -> str:
         return str(self._program)

@@ -8,14 +8,18 @@ from typing import Any
 import typer
 
 from ..errors import CudaError
-from . import bench, explain, info
+from . import bench, explain, info, layout, profile, tune
+from .cutlass_flags import CutlassCommand
 
 # Typer exports this class under no name that all its versions share.
 UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(help="einsum and GEMM at the speed of the hardware.", add_completion=False)
 app.command()(bench.bench)
+app.command(cls=CutlassCommand)(profile.profile)
+app.command()(tune.tune)
 app.command()(explain.explain)
+app.command()(layout.layout)
 app.command()(info.info)
 
 

@@ -39,6 +39,17 @@ class Call:
         return self.operands[0].spec.device
 
     @property
+    def scratch_limit(self) -> int | None:
+        """The most bytes for temporaries and scratch together."""
+        return min(
+            (bound for bound in (self.workspace_limit, self.request.max_bytes) if bound is not None), default=None
+        )
+
+    def room_above(self, offset: int) -> int | None:
+        """What that leaves to a step whose scratch starts at this offset."""
+        return None if self.scratch_limit is None else max(self.scratch_limit - offset, 0)
+
+    @property
     def epilogue_inputs(self) -> dict[Role, Operand]:
         """Those of c and the scales that the call has."""
         return {role: operand for role in EPILOGUE_INPUTS if (operand := getattr(self, role))}

@@ -36,8 +36,7 @@ def compile_call(call: Call) -> Program:
 
 def _scheduled(contraction: Contraction) -> Program:
     call = contraction.call
-    limit = min((bound for bound in (call.workspace_limit, call.request.max_bytes) if bound is not None), default=None)
-    lowered, arena, slicing = _fitted(contraction, limit)
+    lowered, arena, slicing = _fitted(contraction, call.scratch_limit)
     if arena.size > MAX_TERMS:
         raise MemoryError(f"The intermediates would take {arena.size} bytes. Pass max_bytes, or a better path.")
     if any(size(step.problem.kept + step.problem.k) > MAX_TERMS for step in lowered.steps):
@@ -47,9 +46,8 @@ def _scheduled(contraction: Contraction) -> Program:
     def launch(step: Step, top: int, short: frozenset[str]) -> Launch:
         problem = slicing.shortened(step.problem, short) if slicing and short else step.problem
         offset = round_up(top, GRAIN)
-        room = None if limit is None else max(limit - offset, 0)
         config = call.request.config if step.main else None
-        return Launch(step, schedule(call.device, problem, config, room, call.shares_cores), offset)
+        return Launch(step, schedule(call.device, problem, config, call.room_above(offset), call.shares_cores), offset)
 
     launches = {
         short: tuple(launch(step, top, short) for step, top in zip(lowered.steps, arena.tops, strict=True))

@@ -30,9 +30,9 @@ def schedule_on(
     if device == "cpu":
         return cpu_planner.plan_problem(problem, workspace_limit=limit, shares_cores=shares_cores)
     from ..cuda.gpu import KNOWN
-    from ..cuda.planner import plan_by_likeness
+    from ..cuda.planner import schedule_for
 
-    return plan_by_likeness(problem, KNOWN.get(device) or _open(device).gpu, config or Config(), limit)
+    return schedule_for(problem, KNOWN.get(device) or _open(device).gpu, config or Config(), limit)
 
 
 def load_on(device: str, schedules: Sequence[Any]) -> list[Launcher]:

@@ -9,6 +9,7 @@ from ...problem import Problem, size
 from ..gpu import Gpu
 from ..launch import Schedule
 from . import routes, untiled
+from .recall import tuned_schedule
 
 _MOST_TERMS = 2**62
 _SCHEDULES_KEPT, _FIRST_PRIVATE_CHARACTER = 1024, 0xE000
@@ -34,7 +35,13 @@ def plan_problem(
 _remembered = lru_cache(_SCHEDULES_KEPT)(plan_problem)
 
 
-def plan_by_likeness(problem: Problem, gpu: Gpu, config: Config, workspace_limit: int | None) -> Schedule:
+def schedule_for(problem: Problem, gpu: Gpu, config: Config, workspace_limit: int | None) -> Schedule:
+    """The caller's Config comes first, then the tuning file, then the cost model."""
+    tuned = None if config.keywords else tuned_schedule(problem, gpu, workspace_limit)
+    return tuned or _by_likeness(problem, gpu, config, workspace_limit)
+
+
+def _by_likeness(problem: Problem, gpu: Gpu, config: Config, workspace_limit: int | None) -> Schedule:
     """Problems that differ only in their labels, as a network's steps often do, are planned once."""
     if config.tile_by_label:
         return plan_problem(problem, gpu, config, workspace_limit)

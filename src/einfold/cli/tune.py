@@ -1,0 +1,69 @@
+"""`einfold tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..cuda import tuning_file
+from ..profiler import suite
+from ..profiler.case import Case, dtype_named
+from ..profiler.sweep.space import Space
+from ..tuning import GPU_SECONDS, checked_seconds
+
+MOST_CASES = 10_000  # hours of tuning
+
+
+def tune(
+    subjects: Annotated[
+        list[str],
+        typer.Argument(help=f"One equation, such as 'mk,kn->mn'; or suites ({', '.join(suite.BUILT_IN)}) and files."),
+    ],
+    extents: Annotated[str | None, typer.Option(help="An equation's, such as m=64,128,nk=4096.")] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="This type, not the case's own or an equation's bfloat16. Repeatable.")
+    ] = None,
+    patterns: Annotated[
+        list[str] | None, typer.Option("--filter", "-k", help="Only cases whose name matches this glob. Repeatable.")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="The tuning file. By default, the one that calls read.")
+    ] = None,
+    again: Annotated[bool, typer.Option("--again", help="Also tune the problems that the file already has.")] = False,
+    seconds: Annotated[float, typer.Option(help="About the longest to spend timing one problem.")] = GPU_SECONDS,
+    csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Save every candidate's times here.")] = None,
+) -> None:
+    """Check and time the planner's candidates on the GPU, and keep the quickest for later calls."""
+    from ..profiler.tune import run_tune
+    from ..tuning.station import Station
+
+    checked_seconds(seconds)
+    if any("->" in subject for subject in subjects) or extents is not None:
+        if len(subjects) > 1 or patterns:
+            raise ValueError("an equation and its --extents go alone, with no suite or --filter.")
+        cases = _sweep(subjects[0], extents, dtype or ["bfloat16"])
+    else:
+        cases = suite.select(subjects, patterns=patterns or (), dtypes=dtype or ())
+    path = file or tuning_file.location()
+    if csv and csv.resolve() in [source.resolve() for source in (*map(Path, subjects), path)]:
+        raise ValueError(f"--csv would overwrite {csv}, which is an input.")
+    tuning_file.read(path)  # a damaged one is named before torch is loaded
+    if not run_tune(cases, Station.open(), path, again=again, gpu_seconds=seconds, csv_path=csv):
+        raise typer.Exit(1)
+
+
+def _sweep(equation: str, extents: str | None, dtypes: list[str]) -> list[Case]:
+    space, types = Space.of(equation, extents, {}), dict.fromkeys(map(dtype_named, dtypes))
+    if len(space) * len(types) > MOST_CASES:
+        raise ValueError(f"--extents makes {len(space) * len(types):,} cases. The limit is {MOST_CASES:,}.")
+    return [
+        Case(
+            ",".join(f"{labels}={extent}" for labels, extent in point.extents.items()) or equation,
+            "".join(equation.split()),
+            {label: extent for labels, extent in point.extents.items() for label in labels},
+            dtype,
+            equation,
+        )
+        for dtype in types
+        for point in space
+    ]

@@ -1,0 +1,140 @@
+"""The file of tuned choices, by GPU and problem. Reading it needs no GPU, and several processes may add to it."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from .. import cache
+from ..problem import ROLES, Mode, Problem
+from .choice import Choice
+from .gpu import Gpu
+
+FORMAT, VERSION = "einfold tuning", 1
+MAX_BYTES = 2**28  # over half a million entries
+_LOCK_SECONDS, _MOST_MICROSECONDS = 60, 1e15
+
+
+class Key(NamedTuple):
+    gpu: str
+    problem: str
+
+    @classmethod
+    def of(cls, gpu: Gpu, problem: Problem, workspace_limit: int | None = None) -> "Key":
+        """All that the planner knows of a fused problem, but for its labels. This text is part of the format."""
+        groups = zip("MNKL", (problem.m, problem.n, problem.k, problem.l), strict=True)
+        parts = [f"{name} {' '.join(map(_text_of, modes))}" for name, modes in groups if modes]
+        parts += [
+            f"{role} {element.dtype}@{element.alignment}{' conj' * element.conjugate}"
+            for role in ROLES
+            if (element := problem.element(role))
+        ]
+        parts += f"sum {problem.accumulator}", f"scalar {problem.scalar}"
+        parts += filter(None, (problem.activation, "tf32" * problem.tf32))
+        parts += [f"workspace {workspace_limit}"] * (workspace_limit is not None)
+        return cls(gpu.name, "; ".join(parts))
+
+
+class Entry(NamedTuple):
+    choice: Choice
+    seconds: float
+    untuned_seconds: float
+
+
+def location() -> Path:
+    return Path(os.environ.get("EINFOLD_TUNING_FILE") or cache.folder() / "tuning.json")
+
+
+def read(path: Path) -> Mapping[Key, Entry]:
+    """A file that is missing or blank has no entries. Raises ValueError for one that cannot be used."""
+    try:
+        status = path.stat()
+        entries = _parsed(path, (status.st_ino, status.st_mtime_ns, status.st_size)) if status.st_size else {}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        entries = f"cannot be read: {error.strerror}"
+    if isinstance(entries, str):
+        raise ValueError(f"The tuning file {path} {entries}. It was left as it is.")
+    return entries
+
+
+def check_writable(path: Path) -> None:
+    """Raises ValueError or OSError if `add` would."""
+    _update(path, {})
+
+
+def add(path: Path, key: Key, entry: Entry) -> None:
+    _update(path, {key: entry})
+
+
+def _update(path: Path, new: Mapping[Key, Entry]) -> None:
+    from filelock import FileLock
+
+    path = path.resolve()  # a link stays a link
+    if path.exists() and not path.is_file():
+        raise ValueError(f"The tuning file {path} is not a regular file.")
+    read(path)  # a file that is not ours gets no lock beside it
+    path.parent.mkdir(mode=0o700 if path.parent == cache.folder().resolve() else 0o777, parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
+        _parsed.cache_clear()  # a coarse clock could hide another tuner's change
+        lines = ",\n".join(json.dumps(_record(*item)) for item in sorted({**read(path), **new}.items()))
+        draft = path.with_name(f"{path.name}.{uuid4().hex}.part")
+        try:
+            draft.write_text(f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{lines}\n]}}\n', "utf-8")
+            if path.exists():
+                shutil.copymode(path, draft)
+            draft.replace(path)  # readers take no lock, and see a whole file
+        finally:
+            draft.unlink(missing_ok=True)
+            _parsed.cache_clear()
+
+
+def _text_of(mode: Mode) -> str:
+    return f"{mode.extent}({','.join(f'{role}={mode.stride(role)}' for role in ROLES if mode.stride(role))})"
+
+
+def _record(key: Key, entry: Entry) -> dict[str, Any]:
+    times = {"us": round(entry.seconds * 1e6, 3), "untuned_us": round(entry.untuned_seconds * 1e6, 3)}
+    return {**key._asdict(), "choice": entry.choice.to_json(), **times}
+
+
+@lru_cache(maxsize=1)
+def _parsed(path: Path, version: tuple[int, int, int]) -> dict[Key, Entry] | str:
+    """The entries, or what is wrong: every call that is planned asks, so a damaged file too is read only once."""
+    if version[-1] > MAX_BYTES:
+        return f"is larger than the limit of {MAX_BYTES:,} bytes"
+    try:
+        text = path.read_text("utf-8-sig")
+        return _entries(json.loads(text)) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        return f"is damaged: {error}"
+
+
+def _entries(document: Any) -> dict[Key, Entry] | str:
+    match document:
+        case {"format": name, "version": version} if name == FORMAT and version != VERSION:
+            return f"has version {version!r:.20} of the format, and this einfold reads version {VERSION}"
+        case {"format": name, "version": _, "entries": list(records)} if name == FORMAT:
+            return dict(_entry(number, record) for number, record in enumerate(records, 1))
+    return "is not a tuning file"
+
+
+def _entry(number: int, record: Any) -> tuple[Key, Entry]:
+    match record:
+        case {
+            "gpu": str(gpu),
+            "problem": str(problem),
+            "choice": choice,
+            "us": float() | int() as tuned,
+            "untuned_us": float() | int() as untuned,
+        } if all(0 < time < _MOST_MICROSECONDS for time in (tuned, untuned)):
+            try:
+                return Key(gpu, problem), Entry(Choice.from_json(choice), tuned / 1e6, untuned / 1e6)
+            except ValueError as error:
+                raise ValueError(f"in entry {number}, {error}") from None
+    raise ValueError(f"entry {number} needs a gpu, a problem, a choice, and the times us and untuned_us")
