@@ -26,6 +26,7 @@ from einfold.distributed.route import Route
 from einfold.distributed.signals import CudaSignals
 from einfold.distributed.streams import CudaStreams
 from einfold.distributed.symmetric import SymmetricLink
+from einfold.testing import assert_equal, fill_integers, fill_normal
 
 M, N, K, RANKS, DTYPE = 16384, 106496, 16384, 8, torch.float16
 ROUNDS = 15
@@ -103,7 +104,10 @@ def show_trace(run, cover, path):
 
 def main():
     a_shape, b_shape, _ = Schedule.ALL_GATHER_A.shard_shapes(M, N, K, rank=0, ranks=RANKS)
-    a, b = (torch.empty(shape, dtype=DTYPE, device="cuda").random_(-1, 2) for shape in (a_shape, b_shape))
+    a, b = (torch.empty(shape, dtype=DTYPE, device="cuda") for shape in (a_shape, b_shape))
+    for seed, operand in enumerate((a, b)):
+        fill_integers(operand, -1, 1, seed=seed)
+    torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     run, arena = steps_of_one_rank(a, b)
     d = run()
@@ -111,11 +115,10 @@ def main():
     workspace = einfold.plan("mk,kn->mn", a, b).workspace_size
     print(torch.cuda.get_device_name())
     print(f"Peak extra bytes: {extra}. The arena has {arena}, and a step's workspace {workspace}.")
-    if not torch.equal(d, a.repeat(RANKS, 1) @ b):
-        sys.exit("The result is wrong.")
+    assert_equal(d, a.repeat(RANKS, 1) @ b)
 
-    whole_a = a.normal_().repeat(RANKS, 1)  # real data draw more power than integers, and so slow the clock
-    b.normal_()
+    whole_a = fill_normal(a).repeat(RANKS, 1)  # real data draw more power than integers, and so slow the clock
+    fill_normal(b, seed=1)
     times = time_in_turns({"einfold": run, "cuBLAS": lambda: whole_a @ b})
     for name, milliseconds in times.items():
         print(f"{name:8} {milliseconds:.2f} ms, {2 * M * N * K / RANKS / milliseconds / 1e9:.0f} TFLOP/s")

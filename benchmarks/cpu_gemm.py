@@ -3,15 +3,13 @@
 python benchmarks/cpu_gemm.py
 """
 
-from statistics import geometric_mean, median
-from time import perf_counter, sleep
+from functools import partial
+from statistics import geometric_mean
 
 import numpy as np
 
 import einfold
-
-SECONDS, FEWEST_TURNS = 1.5, 4
-BLAS_SPIN_SECONDS = 0.25  # OpenBLAS's idle threads would slow einfold's own
+from einfold.testing import CpuTimer, fill_uniform
 
 CASES = [
     ("float32", 512, 512, 512),
@@ -27,21 +25,12 @@ CASES = [
 
 
 def speed_up(dtype, m, n, k):
-    a, b = (np.random.default_rng(0).random(shape, np.float32).astype(dtype) for shape in ((m, k), (k, n)))
-    pause = 0 if "route BLAS" in str(einfold.plan("mk,kn", a, b)) else BLAS_SPIN_SECONDS
-    times = {einfold.matmul: [], np.matmul: []}
-    for matmul in times:
-        matmul(a, b)
-    turns, end = 0, perf_counter() + SECONDS
-    while turns < FEWEST_TURNS or perf_counter() < end:
-        for matmul in list(times)[:: -1 if turns % 2 else 1]:
-            if pause:
-                sleep(pause)
-            start = perf_counter()
-            matmul(a, b)
-            times[matmul].append(perf_counter() - start)
-        turns += 1
-    return median(times[np.matmul]) / median(times[einfold.matmul])
+    a, b = fill_uniform(np.empty((m, k), dtype)), fill_uniform(np.empty((k, n), dtype), seed=1)
+    runs = {"einfold": partial(einfold.matmul, a, b), "numpy": partial(np.matmul, a, b)}
+    for run in runs.values():
+        run()
+    times = CpuTimer().time(runs)
+    return times["numpy"] / times["einfold"]
 
 
 def main():

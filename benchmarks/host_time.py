@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import einfold
+from einfold.testing import fill_normal
 
 CALLS, ROUNDS = 200, 31  # a round's launches fit in the driver's queue, so the GPU's time does not count
 
@@ -48,7 +49,7 @@ def race(title, theirs, equation, operand_sets, settle=lambda: None):
 def main():
     print(f"{'Microseconds: einfold / peer':56}   {'same operands':20}   two sets in turn")
     for equation, count, optimize in NUMPY_CASES:
-        sets = [tuple(each) for each in np.random.default_rng(0).standard_normal((2, count, 4, 4))]
+        sets = [tuple(each) for each in fill_normal(np.empty((2, count, 4, 4)))]
         race(
             f"numpy.einsum(optimize={optimize}) {equation} 4 x 4",
             partial(np.einsum, optimize=True) if optimize else np.einsum,
@@ -56,7 +57,8 @@ def main():
             sets,
         )
     for equation, dtype, *shapes in CUDA_CASES if torch.cuda.is_available() else []:
-        sets = [[torch.randn(shape, dtype=getattr(torch, dtype), device="cuda") for shape in shapes] for _ in range(2)]
+        blank = partial(torch.empty, dtype=getattr(torch, dtype), device="cuda")
+        sets = [[fill_normal(blank(shape), seed=seed) for shape in shapes] for seed in range(2)]
         race(f"torch.einsum {equation} {dtype} {shapes[0]}", torch.einsum, equation, sets, torch.cuda.synchronize)
         if equation.startswith("bhqd"):
             sets = [[operand.requires_grad_() for operand in operands] for operands in sets]

@@ -13,6 +13,7 @@ from einfold.cpu.design import Design
 from einfold.cpu.target import host
 from einfold.problem import size
 from einfold.rounding import ceil_div
+from einfold.testing import fill_integers, fill_uniform
 
 KERNELS = ("tiles", "rows", "terms")
 # Bytes in a vector, and registers. LLVM splits or widens the vectors that this processor lacks.
@@ -24,11 +25,9 @@ def numpy_type(name):
 
 
 def small_ints(shape, dtype="float64", seed=0):
-    dtype = numpy_type(dtype)
-    values = np.random.default_rng([seed, *shape]).integers(0 if dtype.kind in "ub" else -2, 3, (2, *shape))
-    if dtype.kind == "b":
-        values = values * np.random.default_rng(seed).integers(0, 8, values.shape) > 12  # so that some sums are false
-    return np.asarray(values[0] + 1j * values[1] if dtype.kind == "c" else values[0]).astype(dtype)
+    if numpy_type(dtype).kind == "b":
+        return np.asarray(fill_uniform(np.empty(shape), seed=[seed, *shape]) < 1 / 24)  # so that some sums are false
+    return fill_integers(np.empty(shape, numpy_type(dtype)), seed=[seed, *shape])
 
 
 @contextmanager

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 from forcing import contract, in_kernels, numpy_type
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from torch.nn import functional
 
 import einfold
 from einfold.cpu import planner
 from einfold.cpu.target import host
+from einfold.testing import assert_allclose
 
 NARROW_FLOATS = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 

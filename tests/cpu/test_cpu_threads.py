@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import einfold
 from einfold.cpu import planner, pool, search
 from einfold.cpu.target import thread_count
+from einfold.testing import fill_normal
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def test_python_threads_share_a_plan_and_the_pool(seven_threads):
 
 
 def test_a_split_sum_gives_the_same_bits_on_any_threads(seven_threads):
-    a, b = np.random.default_rng(0).standard_normal((2, 300, 8, 300), np.float32)
+    a, b = fill_normal(np.empty((2, 300, 8, 300), np.float32))
     plan = einfold.plan("kil,ljk->ij", a, b)
     assert "split-K 1\n" not in str(plan)
     results = {plan(a, b).tobytes() for _ in range(30)}

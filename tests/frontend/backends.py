@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 from numpy.lib.array_utils import byte_bounds
-from numpy.testing import assert_array_equal
+
+from einfold import dtypes
+from einfold.testing import assert_equal, fill_integers
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,10 @@ class Backend:
             assert result.device.type == self.device
         result, expected = to_numpy(result), np.asarray(expected)
         assert result.dtype == expected.dtype
-        if result.dtype.type.__module__ == "ml_dtypes":
-            result, expected = result.astype(np.float32), expected.astype(np.float32)
-        assert_array_equal(result, expected, strict=True)
+        if result.dtype.name in dtypes.BY_NAME:
+            assert_equal(result, expected)
+        else:  # objects and long doubles
+            np.testing.assert_array_equal(result, expected, strict=True)
 
 
 class CuPyBackend:
@@ -94,9 +97,5 @@ def to_numpy(array):
 
 
 def ints(*shape, dtype="float32", seed=0):
-    """Values from -2 to 2, or from 0 to 2 where the type has no sign."""
-    random, dtype = np.random.default_rng([seed, *shape]), numpy_type(dtype)
-    values = random.integers(0 if dtype.kind in "ub" else -2, 3, shape)
-    if dtype.kind == "c":
-        values = values + 1j * random.integers(-2, 3, shape)
-    return np.asarray(values).astype(dtype)
+    """Values from -2 to 2, as far as the type has them."""
+    return fill_integers(np.empty(shape, numpy_type(dtype)), seed=[seed, *shape])

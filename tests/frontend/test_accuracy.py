@@ -5,6 +5,7 @@ import torch
 from backends import torch_fp32_precision
 
 import einfold
+from einfold.testing import assert_allclose
 
 pytestmark = pytest.mark.gpu
 
@@ -103,9 +104,9 @@ def test_inf_and_nan_land_where_they_should(shape, dtype):
         expected = torch.stack([a_re @ b_re - a_im @ b_im, a_re @ b_im + a_im @ b_re], -1)
     else:
         expected = a.double() @ b.double()
-    result = parts(einfold.gemm(a, b, precision="highest")).double()
+    result = parts(einfold.gemm(a, b, precision="highest"))
     assert all(kind(expected).any() for kind in (torch.isnan, torch.isposinf, torch.isneginf))
-    torch.testing.assert_close(result, expected, rtol=0, atol=2e-3, equal_nan=True)
+    assert_allclose(result, expected, rtol=0, atol=2e-3)
 
 
 @single_precision

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from backends import everywhere, ints, on_hosts, to_numpy
-from numpy.testing import assert_allclose
 from torch.nn import functional
 
 import einfold
+from einfold.testing import assert_allclose
 
 IN_TORCH = {
     "relu": functional.relu,
@@ -52,7 +52,7 @@ def test_the_activation_follows_the_bias_and_precedes_the_rounding(on, activatio
     result = to_numpy(einfold.gemm(on(a), on(b), on(bias), alpha=0.1, activation=activation))
     assert result.dtype == np.float16
     expected = activated(activation, 0.1 * (a @ b).astype(np.float64) + bias)
-    assert_allclose(result.astype(np.float64), expected, rtol=0.75 * 2**-10, atol=1e-6)
+    assert_allclose(result, expected, rtol=0.75 * 2**-10, atol=1e-6)
 
 
 @everywhere

@@ -11,6 +11,7 @@ import einfold
 from einfold import Config
 from einfold.config import REDUCTIONS
 from einfold.cuda import driver
+from einfold.testing import assert_allclose, fill_normal
 
 pytestmark = pytest.mark.gpu
 
@@ -19,8 +20,7 @@ each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 
 
 def normal(*shape, dtype, seed=0):
-    generator = torch.Generator("cuda").manual_seed(seed)
-    return torch.randn(shape, dtype=getattr(torch, dtype), device="cuda", generator=generator)
+    return fill_normal(torch.empty(shape, dtype=getattr(torch, dtype), device="cuda"), seed=seed)
 
 
 def captured(work):
@@ -55,7 +55,7 @@ def test_a_thousand_replays_beside_a_busy_stream_give_the_same_bits(family, dtyp
     assert (f"split-K {split_k} {reduction}" if split_k else "stream") in str(plan)
     first = plan(a, b)
     wide = torch.promote_types(a.dtype, torch.float64)
-    torch.testing.assert_close(first.to(wide), a.to(wide) @ b.to(wide).T, rtol=0, atol=k * 2e-6)
+    assert_allclose(first, a.to(wide) @ b.to(wide).T, rtol=0, atol=k * 2e-6)
 
     graph, result = captured(lambda: plan(a, b))
     busy, differs = torch.cuda.Stream(), torch.zeros((), dtype=torch.bool, device="cuda")

@@ -9,6 +9,7 @@ import torch
 
 import einfold
 from einfold import Config
+from einfold.testing import assert_equal, fill_integers
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +20,6 @@ ROWS = REPEATS * PERIOD  # a little over 2^29
 
 @pytest.fixture(autouse=True)
 def with_the_memory_to_spare():
-    torch.manual_seed(0)
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 20e9:
         pytest.skip("needs 20 GB of free GPU memory")
@@ -28,7 +28,7 @@ def with_the_memory_to_spare():
 
 
 def small_ints(*shape, dtype=torch.bfloat16):
-    return torch.randint(-2, 3, shape, device="cuda").to(dtype)
+    return fill_integers(torch.empty(shape, dtype=dtype, device="cuda"), seed=shape)
 
 
 def tall_matrix(columns, column_major):
@@ -50,9 +50,7 @@ def test_a_huge_product(family, k, n, column_major):
     a, out = tall_matrix(k, column_major), tall_matrix(n, column_major)
     periods(a).copy_(pattern)
     einfold.gemm(a, b, out=out, config=Config(family=family), workspace=0)
-    expected = pattern @ b
-    wrong = sum((piece != expected).any() for piece in periods(out).split(2**16)).item()
-    assert wrong == 0
+    assert_equal(periods(out), (pattern @ b).expand(REPEATS, PERIOD, n))
 
 
 @pytest.mark.parametrize("family", ["streaming", "general"])

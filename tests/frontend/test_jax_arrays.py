@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from backends import ints
 from hypothesis import given, settings
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from random_calls import equations
 
 import einfold
+from einfold.testing import assert_allclose
 
 ACTIVATIONS = {
     "relu": jax.nn.relu,

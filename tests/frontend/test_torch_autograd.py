@@ -11,14 +11,15 @@ from test_activations import IN_TORCH
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import einfold
+from einfold.testing import fill_normal
 
 ACTIVATIONS = {None: lambda x: x, **IN_TORCH}
 real_and_complex = pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 
 
 def normal(on, *shapes, dtype=torch.float64):
-    random = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, dtype=dtype, generator=random).to(on.device).requires_grad_() for shape in shapes]
+    blanks = (torch.empty(shape, dtype=dtype, device=on.device, requires_grad=True) for shape in shapes)
+    return [fill_normal(blank, seed=seed) for seed, blank in enumerate(blanks)]
 
 
 def leaves(on, *arrays):

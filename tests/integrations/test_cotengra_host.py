@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from counting import einfold_calls
 from frontend.backends import everywhere, ints, to_numpy
-from numpy.testing import assert_allclose
 
 import einfold
+from einfold.testing import assert_allclose
 
 cotengra = pytest.importorskip("cotengra")
 
@@ -72,4 +72,4 @@ def test_a_network_with_more_labels_than_there_are_letters(on):
 def test_a_stripped_exponent(on):
     arrays = operands()
     mantissa, exponent = tree().contract([*map(on, arrays)], implementation=IMPLEMENTATION, strip_exponent=True)
-    assert_allclose(to_numpy(mantissa) * 10 ** float(exponent), np.einsum(NETWORK, *arrays), atol=1e-9)
+    assert_allclose(to_numpy(mantissa) * 10 ** float(exponent), np.einsum(NETWORK, *arrays), rtol=1e-7, atol=1e-9)

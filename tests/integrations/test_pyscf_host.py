@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from cpu.forcing import small_ints
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import einfold
 from einfold.cpu import planner
@@ -24,6 +24,8 @@ import h5py
 from pyscf import cc, gto, lib, scf
 from pyscf.cc import gintermediates, rccsd
 from pyscf.lib import numpy_helper
+
+from einfold.testing import assert_allclose
 
 A, B = small_ints((6, 5, 20)), small_ints((20, 7, 5))
 PRODUCT = "ikl,ljk->ji"

@@ -17,6 +17,7 @@ from einfold.config import Config
 from einfold.cuda.launcher import Launcher
 from einfold.cuda.planner import plan_problem
 from einfold.problem import EPILOGUE_INPUTS, ROLES, Element, Mode, Problem, alignment_of
+from einfold.testing import assert_equal
 
 IN_PLACE = "C is D"
 PLANNERS_CHOICE = Config()
@@ -72,7 +73,6 @@ class Case:
         tensors = {"a": a, "b": b or a.dtype, "c": c, "d": d or a.dtype, "scale_a": scale_a, "scale_b": scale_b}
         subscripts = dict(zip("ab", inputs.split(","), strict=False))
         subscripts |= {role: output for role in ("d", *EPILOGUE_INPUTS) if tensors[role]}
-        random = np.random.default_rng(0)
         self.views = {}
         for role, labels in subscripts.items():
             if role == "c" and c is IN_PLACE:
@@ -80,7 +80,7 @@ class Case:
             else:
                 view = View(_as_tensor(tensors[role]), labels, extents, GUARD_BYTE if role == "d" else NAN_BYTE)
             if role != "d":
-                view.fill(random)
+                view.fill(ROLES.index(role))
             self.views[role] = view
         self.operands = [self.views[role] for role in "ab" if role in self.views]
         self.extents = {label: extents[label] for view in self.views.values() for label in view.labels}
@@ -182,7 +182,7 @@ def assert_plan_has(schedule, *phrases):
 
 
 def assert_same_numbers(actual, expected, context=""):
-    np.testing.assert_array_equal(_comparable(actual), _comparable(expected), context)
+    assert_equal(_comparable(actual), _comparable(expected), message=context)
 
 
 def kernels_of(schedule):
@@ -212,6 +212,4 @@ def _accumulator(types):
 
 
 def _comparable(array):
-    if array.dtype == bool:
-        return array.view(np.uint8)  # a guard byte would pass for True
-    return array.astype(np.float32) if _is_narrow_float(array.dtype) else array
+    return array.view(np.uint8) if array.dtype == bool else array  # a guard byte would pass for True

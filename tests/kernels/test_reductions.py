@@ -15,6 +15,7 @@ from einfold.config import REDUCTIONS, Config
 from einfold.cuda.gpu import H100
 from einfold.cuda.launcher import Launcher
 from einfold.cuda.planner.constraints import Constraints
+from einfold.testing import fill_normal
 
 # The dtype and the Config that reach each kernel.
 KERNELS = {
@@ -151,7 +152,7 @@ def with_rounding(kernel):
         d="float32" if dtype == "bfloat16" else dtype,
     )
     for seed, operand in enumerate(case.operands):
-        operand.array[...] = np.random.default_rng(seed).standard_normal(operand.array.shape)
+        operand.array[...] = fill_normal(np.empty(operand.array.shape), seed=seed)
     return case, choices
 
 

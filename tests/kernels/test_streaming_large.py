@@ -12,6 +12,7 @@ from streaming_cases import dense_problem
 from einfold.config import Config
 from einfold.cuda.launcher import Launcher
 from einfold.cuda.planner import untiled
+from einfold.testing import assert_equal, fill_integers
 
 
 def run(device, problem, a, d, allocate):
@@ -52,7 +53,7 @@ def test_more_than_2_to_the_32_elements(equation):
     import torch
 
     extents = {"i": 70_000, "j": 65_552}
-    a = torch.randint(-100, 100, tuple(extents.values()), dtype=torch.int8, device="cuda")
+    a = fill_integers(torch.empty(*extents.values(), dtype=torch.int8, device="cuda"), -100, 100)
     summed = [axis for axis, label in enumerate("ij") if label not in equation[4:]]
     expected = a.sum(summed, dtype=torch.int8) if summed else a.T
     d = torch.zeros(expected.shape, dtype=torch.int8, device="cuda")
@@ -61,4 +62,4 @@ def test_more_than_2_to_the_32_elements(equation):
         return (buffer := torch.empty(size, dtype=torch.uint8, device="cuda")), buffer.data_ptr()
 
     run("cuda", dense_problem(equation, extents, "int8"), a.data_ptr(), d.data_ptr(), allocate)
-    assert torch.equal(d, expected)
+    assert_equal(d, expected)

@@ -7,6 +7,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
 import numpy as np
 from emulator import SANITIZING
 
+from einfold.testing import fill_integers
+
 NAN_BYTE, GUARD_BYTE = 0xFF, 0xA5  # the first makes a NaN in every float type
 MARGIN = 0 if SANITIZING else 1024  # AddressSanitizer has margins of its own, and sees reads too
 
@@ -55,13 +57,10 @@ class View:
         strides = [self.strides[label] * self.dtype.itemsize for label in self.labels]
         return np.ndarray(self.shape, self.dtype, buffer, self.origin, strides)
 
-    def fill(self, random):
+    def fill(self, seed):
         """Small integers, whose products and sums are exact in every accumulator."""
-        low, high = {"b": (0, 2), "u": (0, 4)}.get(self.dtype.kind, (-2, 3))
-        values = random.integers(low, high, self.shape)
-        if self.dtype.kind == "c":
-            values = values + 1j * random.integers(low, high, self.shape)
-        self.array[...] = values.astype(self.dtype)
+        values = np.empty(self.shape, self.dtype)  # a broadcast view cannot be filled
+        self.array[...] = fill_integers(values, -2, 3 if self.dtype.kind == "u" else 2, seed=seed)
 
     def fill_all_bits(self):
         """float32 parts of many magnitudes. The last bit is always set, so rounding one never meets a tie."""

@@ -235,9 +235,9 @@ def test_tolerances():
     assert tolerances("float64", 100) == (2**-52, 160 * 2**-52 * 10)
     assert tolerances(torch.bfloat16, 64, magnitude=2) == (2**-7, (128 + 8) * 2**-23 * 2)
     assert tolerances("bfloat16", 64, operands=[np.float32], accumulate="float64") == (2**-7, 128 * 2**-52 * 8)
-    assert tolerances("float32", 4, tf32=True) == tolerances("float32", 4, operands=["float8_e5m2"] * 2)[:1] + (
-        (32 * 2**-23 + 2**-6) * 2,
-    )
+    dropping_bits = (2**-23 + 2**-9, (32 * 2**-23 + 2**-6) * 2)
+    assert tolerances("float32", 4, tf32=True) == dropping_bits
+    assert tolerances("float32", 4, operands=["float8_e5m2"] * 2) == pytest.approx(dropping_bits, rel=1e-4)
     assert tolerances("int32", 1000) == (0, 0)
     assert [(found.rtol, found.atol) for found in (compare(1, 1, rtol=0.5), compare(1, 1, atol=2))] == [
         (0.5, 0),
