@@ -47,7 +47,9 @@ def compose(measurements: Measurements, bandwidth: float) -> Figure:
 def _with_a_palette(png: io.BytesIO) -> bytes:
     """It looks the same at a third of the size."""
     smaller = io.BytesIO()
-    Image.open(png).convert("RGB").quantize().save(smaller, "png", optimize=True)
+    # The default method would lose the colour of a type that has few cases.
+    picture = Image.open(png).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=5000)
+    picture.save(smaller, "png", optimize=True)
     return smaller.getvalue()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.transforms import ScaledTranslation
 
 from .points import Point
 from .style import INK, LOSS, MUTED, Look, plain_number
@@ -20,8 +21,9 @@ def draw_roofline(axes: Axes, points: Sequence[Point], looks: Mapping[str, Look]
     peaks = _peaks(points, bandwidth)
     has_roofs = len(peaks) <= len(looks) + 1  # float32 has a second, for TF32. Measured floors would each have one.
     ridges = [peak / bandwidth for peak in peaks] if has_roofs else []
-    spread = [point.intensity for point in points] + ridges
-    axes.set(xscale="log", yscale="log", xlim=_padded(spread, 2.5), ylim=_padded([r / unit for r in rates], 2))
+    left, right = _padded([point.intensity for point in points] + ridges, 2.5)
+    left = min([left, *(ridge * (ridge / right) ** 0.55 for ridge in ridges)])  # room for the roofs' labels
+    axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=_padded([r / unit for r in rates], 2))
     axes.set(title="Roofline", xlabel="flops per byte", ylabel=f"{prefix}FLOP/s")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set(major_formatter=FuncFormatter(plain_number), minor_locator=NullLocator())
@@ -33,7 +35,7 @@ def draw_roofline(axes: Axes, points: Sequence[Point], looks: Mapping[str, Look]
     else:
         floors = [point.flops / point.floor / unit for point in points]
         key += axes.plot([point.intensity for point in points], floors, "_", color=INK, markersize=12, label="floor")
-    axes.legend(handles=key, loc="lower right", ncols=1 + (len(key) > 8), handletextpad=0.2, columnspacing=0.8)
+    axes.legend(handles=key, loc="best", ncols=1 + (len(key) > 8), handletextpad=0.2, columnspacing=0.8)
 
 
 def _draw_cases(axes: Axes, points: Sequence[Point], looks: Mapping[str, Look], unit: float) -> list[Line2D]:
@@ -70,15 +72,10 @@ def _draw_roofs(axes: Axes, peaks: Mapping[float, Sequence[str]], bandwidth: flo
     start, end = max(left, bottom / slope), min(right, max(peaks, default=top * unit) / bandwidth)
     axes.plot([start, end], [start * slope, end * slope], color=INK, linewidth=1)
     rate = f"{bandwidth / 1e12:.3g} TB/s" if bandwidth >= 1e12 else f"{bandwidth / 1e9:.3g} GB/s"
-    middle = start**0.6 * end**0.4
-    axes.annotate(
-        rate,
-        (middle, middle * slope),
-        xytext=(-6, 6),
-        textcoords="offset points",
-        ha="right",
-        color=MUTED,
-    )
+    foot = start**0.9 * end**0.1
+    above = axes.transData + ScaledTranslation(-0.06, 0.08, axes.figure.dpi_scale_trans)
+    text = axes.text(foot, foot * slope, rate, color=MUTED, size=8, transform=above, rotation_mode="anchor")
+    text.set(rotation=math.degrees(math.atan(slope)), transform_rotates_text=True)
     for peak, dtypes in peaks.items():
         axes.plot([peak / bandwidth, right], [peak / unit] * 2, color=INK, linewidth=1)
         names = ", ".join(dtypes) if len(dtypes) <= 2 else f"{dtypes[0]} and {len(dtypes) - 1} more"
