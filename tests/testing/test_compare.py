@@ -133,10 +133,14 @@ def test_arrays_on_a_gpu_beside_those_of_every_library(first, pieces_of):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.complex64, np.uint64], ids=lambda dtype: dtype.__name__)
-def test_cupys_awkward_types_and_reversed_views_lent_by_dlpack(dtype, pieces_of):
+def test_cupys_awkward_types(dtype, pieces_of):
     pieces_of(6)
     actual, expected = random_pair(np.random.default_rng(1), (4, 6), (np.dtype(dtype),) * 2)
     check_by_hand(compare(CUPY(actual), CUPY(expected), atol=0.5), actual, expected, 0, 0.5)
+
+
+@pytest.mark.gpu
+def test_a_reversed_view_lent_by_dlpack():
     assert_equal(Lender(CUPY(np.arange(9.0)[::-1])), CUDA(8 - np.arange(9.0)))
 
 

@@ -1,7 +1,7 @@
 """Comparing every element of two arrays."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from operator import attrgetter
 from os import PathLike
@@ -13,7 +13,7 @@ from ..arrays import Array
 from ..dtypes import is_exact
 from .arguments import check_size
 from .comparison import Comparison
-from .differences import Findings, Pair
+from .differences import Pair
 from .tolerance import Tolerances, epsilon, tolerances
 from .views import Piece, View, index_of, pieces, view_of
 
@@ -61,10 +61,9 @@ def compare(
     with pair.home.scope():
         screened = zip(parts, pair.screen(parts, allowed), strict=True)
         found = [findings or pair.examine(piece, allowed) for piece, findings in screened]
-        worst_error, worst_at = _first_largest(pair, parts, allowed, found, attrgetter("worst_error", "worst_position"))
-        largest, largest_at = _first_largest(pair, parts, allowed, found, attrgetter("max_difference", "max_position"))
         if dump is not None and (wrong := [piece for piece, each in zip(parts, found, strict=True) if each.wrong]):
             _write(dump, _wrong_elements(pair, wrong, allowed))
+    worst, largest = (max(found, key=attrgetter(figure)) for figure in ("worst_error", "max_difference"))
     non_finite = sum(each.non_finite for each in found)
     return Comparison(
         size,
@@ -72,12 +71,12 @@ def compare(
         wrong_elements=sum(each.wrong for each in found),
         non_finite=non_finite,
         mean_difference=sum(each.total_difference for each in found) / max(size - non_finite, 1),
-        max_difference=largest,
-        max_difference_index=index_of(largest_at, shape),
-        worst_error=worst_error,
-        worst_index=index_of(worst_at, shape),
-        worst_actual=pair.actual.item(worst_at),
-        worst_expected=pair.expected.item(worst_at),
+        max_difference=largest.max_difference,
+        max_difference_index=index_of(largest.max_position, shape),
+        worst_error=worst.worst_error,
+        worst_index=index_of(worst.worst_position, shape),
+        worst_actual=pair.actual.item(worst.worst_position),
+        worst_expected=pair.expected.item(worst.worst_position),
     )
 
 
@@ -112,21 +111,6 @@ def _default_tolerances(pair: Pair, parts: Sequence[Piece], terms: int, magnitud
         dtype = max(dtype, pair.expected.spec.dtype, key=epsilon)
         magnitude = pair.mean_magnitude(parts) if magnitude is None else magnitude
     return tolerances(dtype, terms, magnitude=magnitude)
-
-
-def _first_largest(
-    pair: Pair,
-    parts: Sequence[Piece],
-    allowed: Tolerances,
-    found: list[Findings],
-    figure: Callable[[Findings], tuple[float, Any]],
-) -> tuple[float, int]:
-    """A figure's largest value and its position, for which a piece that was only screened is examined."""
-    best = max(range(len(found)), key=lambda number: figure(found[number])[0])
-    value, position = figure(found[best])
-    if value and position is None:
-        found[best] = pair.examine(parts[best], allowed)
-    return figure(found[best]) if value else (0.0, 0)
 
 
 def _wrong_elements(pair: Pair, parts: Sequence[Piece], allowed: Tolerances) -> Iterator[tuple[object, ...]]:

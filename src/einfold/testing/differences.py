@@ -13,17 +13,19 @@ from .views import Piece, View
 
 _LOW_BITS = 2**32 - 1
 
+Figures = tuple[list[Array], list[Array]]  # the floats and the integers of `Findings`, still on the device
+
 
 class Findings(NamedTuple):
-    """Of one piece. Positions count through the whole array in C order, and are None if they were not looked for."""
+    """Of one piece. Positions count through the whole array in C order."""
 
     worst_error: float
     max_difference: float
     total_difference: float
+    worst_position: int
+    max_position: int
     wrong: int = 0
     non_finite: int = 0
-    worst_position: int | None = None
-    max_position: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,30 +47,30 @@ class Pair:
             return float(sum((_finite(toolkit, size) / count).sum() for size in sizes))
 
     def screen(self, pieces: Sequence[Piece], allowed: Tolerances) -> list[Findings | None]:
-        """A quick look, with one wait for the device. None for a piece that may hold a wrong or non-finite value."""
+        """A quick look with no wait between pieces. None for one that may hold a wrong or non-finite value."""
         if len(pieces) < 2 or self.actual.toolkit != self.expected.toolkit:
             return [None] * len(pieces)  # two libraries' streams are kept in step by a wait after every piece
         xp = self.home.xp
         if not any(allowed) and self.actual.spec.dtype == self.expected.spec.dtype:
             unequal = xp.stack([(self.actual[piece] != self.expected[piece]).any() for piece in pieces])
-            return [None if differs else Findings(0.0, 0.0, 0.0) for differs in unequal.tolist()]
-        figures: list[Array] = []
+            flags = zip(pieces, unequal.tolist(), strict=True)
+            return [None if differs else Findings(0.0, 0.0, 0.0, piece.start, piece.start) for piece, differs in flags]
+        figures, atol = [], max(allowed.atol, math.ulp(0))  # never 0 / 0
         for piece in pieces:
             actual, expected = self._values(piece)
             differences = abs(self._minus(actual, expected, piece))
-            errors = differences / (allowed.rtol * abs(expected) + max(allowed.atol, math.ulp(0)))  # never 0 / 0
-            figures += errors.max(), differences.max(), differences.sum()
-        found = [Findings(*row) for row in xp.stack(figures).reshape(-1, 3).tolist()]
+            figures.append(
+                self._figures(differences, differences / self.home.affine(abs(expected), allowed.rtol, atol))
+            )
+        found = self._read(pieces, figures)
         return [each if each.worst_error < 1 and math.isfinite(each.total_difference) else None for each in found]
 
     def examine(self, piece: Piece, allowed: Tolerances) -> Findings:
-        xp = self.home.xp
         differences, errors = self.errors(piece, allowed)
-        finite = _finite(self.home, differences)
-        sizes = xp.stack([errors.max(), finite.max(), finite.sum()])
-        counts = xp.stack([(errors > 1).sum(), xp.isinf(differences).sum(), errors.argmax(), finite.argmax()])
-        (error, largest, total), (wrong, non_finite, worst_at, largest_at) = sizes.tolist(), counts.tolist()
-        return Findings(error, largest, total, wrong, non_finite, piece.start + worst_at, piece.start + largest_at)
+        sizes, positions = self._figures(_finite(self.home, differences), errors)
+        counts = (errors > 1).sum(), self.home.xp.isinf(differences).sum()
+        [findings] = self._read([piece], [(sizes, [*positions, *counts])])
+        return findings
 
     def errors(self, piece: Piece, allowed: Tolerances) -> tuple[Array, Array]:
         """Each element's difference, and that over its tolerance. Neither is ever NaN."""
@@ -88,6 +90,21 @@ class Pair:
     @cached_property
     def _is_complex(self) -> bool:
         return "complex" in (self.actual.spec.dtype.kind, self.expected.spec.dtype.kind)
+
+    def _figures(self, differences: Array, errors: Array) -> Figures:
+        (error, worst_at), (largest, largest_at) = self.home.largest(errors), self.home.largest(differences)
+        return [error, largest, differences.sum()], [worst_at, largest_at]
+
+    def _read(self, pieces: Sequence[Piece], figures: Sequence[Figures]) -> list[Findings]:
+        sizes, integers = (
+            self.home.xp.stack([each for row in rows for each in row]).reshape(len(pieces), -1).tolist()
+            for rows in zip(*figures, strict=True)
+        )
+        rows = zip(pieces, sizes, integers, strict=True)
+        return [
+            Findings._make([*row, piece.start + worst_at, piece.start + largest_at, *(counts or (0, 0))])
+            for piece, row, (worst_at, largest_at, *counts) in rows
+        ]
 
     def _settled(self, gaps: Array, actual: Array, expected: Array) -> Array:
         """The sizes of real gaps. One that is NaN is nothing between like values, and else infinite."""

@@ -38,7 +38,9 @@ def fill_normal(
     drawn_in, rounded = _drawn_in(view.spec.dtype), _rounder(view.spec.dtype, fraction_bits)
 
     def draw(toolkit: Toolkit, key: int, count: int, is_imaginary: bool) -> Array:
-        return rounded(toolkit, _affine(toolkit.normal(key, count, drawn_in), spread, 0 if is_imaginary else mean))
+        return rounded(
+            toolkit, toolkit.affine(toolkit.normal(key, count, drawn_in), spread, 0 if is_imaginary else mean)
+        )
 
     return _filled(array, view, _random(view.spec.dtype, seed, draw))
 
@@ -52,7 +54,7 @@ def fill_uniform(
     drawn_in, rounded = _drawn_in(view.spec.dtype), _rounder(view.spec.dtype, fraction_bits)
 
     def draw(toolkit: Toolkit, key: int, count: int, _: bool) -> Array:
-        return rounded(toolkit, _affine(toolkit.uniform(key, count, drawn_in), width, low))
+        return rounded(toolkit, toolkit.affine(toolkit.uniform(key, count, drawn_in), width, low))
 
     return _filled(array, view, _random(view.spec.dtype, seed, draw))
 
@@ -189,14 +191,6 @@ def _rounder(dtype: DType, fraction_bits: int | None) -> Callable[[Toolkit, Arra
     if fraction_bits is None:
         return lambda toolkit, values: values
     return lambda toolkit, values: toolkit.xp.round(values * 2.0**fraction_bits) / 2.0**fraction_bits
-
-
-def _affine(values: Array, factor: float, offset: float) -> Array:
-    if factor != 1:
-        values *= factor
-    if offset:
-        values += offset
-    return values
 
 
 def _drawn_in(dtype: DType) -> str:

@@ -41,8 +41,16 @@ class Toolkit:
         if source == self:
             return values
         if source.device == self.device != "cpu":
-            return self.xp.from_dlpack(values.copy() if isinstance(source, CuPyToolkit) else values)  # may be reversed
+            # A copy is dense and aligned. JAX takes no gaps, and torch aborts on a negative stride.
+            return self.xp.from_dlpack(source.xp.concatenate([values]))
         return self.from_numpy(source.to_numpy(values))
+
+    def affine(self, values: Array, factor: float, offset: float) -> Array:
+        return values * factor + offset
+
+    def largest(self, values: Array) -> tuple[Array, Array]:
+        """The maximum and its first position, still on the device."""
+        return values.max(), values.argmax()
 
     def arange(self, start: int, stop: int) -> Array:
         return self.xp.arange(start, stop, dtype="int64")
@@ -109,6 +117,13 @@ class TorchToolkit(Toolkit):
 
     def from_numpy(self, values: Any) -> Array:
         return self.xp.from_numpy(np.array(values)).to(self.device)  # a copy, as it may be read-only or reversed
+
+    # Each of these two is one pass over memory.
+    def affine(self, values: Array, factor: float, offset: float) -> Array:
+        return self.xp.add(values.new_full((), offset), values, alpha=factor)
+
+    def largest(self, values: Array) -> tuple[Array, Array]:
+        return tuple(values.max(0))
 
     def arange(self, start: int, stop: int) -> Array:
         return self.xp.arange(start, stop, device=self.device)

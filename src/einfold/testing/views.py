@@ -56,8 +56,9 @@ def view_of(array: Array) -> View:
         return View(array, spec, CuPyToolkit(spec.device))
     if spec.device == "cpu":
         return view_of(_in_numpy(array))
-    # torch has every type, but no negative strides.
-    return view_of(import_module("cupy" if min(spec.strides, default=0) < 0 else "torch").from_dlpack(array.array))
+    # torch has every type, but aborts on a negative stride. CuPy 14 lends one as if its bytes were unsigned.
+    is_reversed = any(not 0 <= stride < 2**63 for stride in spec.byte_strides)
+    return view_of(import_module("cupy" if is_reversed else "torch").from_dlpack(array.array))
 
 
 def pieces(shape: tuple[int, ...], limit: int) -> Iterator[Piece]:

@@ -13,7 +13,7 @@ from matplotlib.ticker import NullLocator
 from .points import Point
 from .style import GRID, INK, LOSS, LOSS_GROUND, MUTED, Look, label
 
-MAX_LINES = 36  # of text beside the bars
+MAX_LINES = 50  # of text beside the bars
 _LINES_FOR_BARS = 22  # the room that the bars of many cases share
 _GAP = 0.3
 _TIMES = "\N{MULTIPLICATION SIGN}"
@@ -134,8 +134,10 @@ def _limits(speedups: Sequence[float]) -> tuple[float, float]:
 
 def _ticks(left: float, right: float) -> list[float]:
     octaves = math.log2(right / left)
-    if octaves < 2.5:
-        ticks = [0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.2, 1.5, 2, 3, 4, 5]
+    if octaves < 1:
+        ticks = [0.8, 0.9, 1, 1.1, 1.2, 1.3, 1.4, 1.5]
+    elif octaves < 3:
+        ticks = [0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6]
     else:
         ticks = [2.0 ** (power * math.ceil(octaves / 8)) for power in range(-8, 9)]
     return [tick for tick in ticks if left <= tick <= right]
