@@ -302,3 +302,10 @@ def test_numpy_arrays_import_no_other_library():
         "assert not {'torch', 'jax', 'cupy', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@in_libraries("numpy", "torch", "cuda")
+def test_the_finite_part_of_a_complex_number_keeps_its_tolerance(on):
+    actual, expected = np.array([[complex(x, INF), complex(NAN, x)] * 8 for x in (1.25, 1)])
+    found = compare(on(actual), on(expected), atol=0.5)
+    assert (found.passed, found.mean_difference) == (True, 0.25)

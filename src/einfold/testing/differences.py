@@ -59,9 +59,8 @@ class Pair:
         for piece in pieces:
             actual, expected = self._values(piece)
             differences = abs(self._minus(actual, expected, piece))
-            figures.append(
-                self._figures(differences, differences / self.home.affine(abs(expected), allowed.rtol, atol))
-            )
+            limits = self.home.affine(abs(expected), allowed.rtol, atol)
+            figures.append(self._figures(differences, differences / limits))
         found = self._read(pieces, figures)
         return [each if each.worst_error < 1 and math.isfinite(each.total_difference) else None for each in found]
 
@@ -76,14 +75,12 @@ class Pair:
         """Each element's difference, and that over its tolerance. Neither is ever NaN."""
         xp = self.home.xp
         actual, expected = self._values(piece)
-        gaps = self._minus(actual, expected, piece)
+        # Part by part, as torch's complex subtraction spreads a NaN or an Inf to the other part.
+        differences = self._settled(self._minus(actual.real, expected.real, piece), actual.real, expected.real)
+        sizes = abs(_finite(self.home, expected.real))
         if self._is_complex:
-            differences = xp.hypot(
-                *(self._settled(*parts) for parts in zip(*map(_parts, (gaps, actual, expected)), strict=True))
-            )
-            sizes = xp.hypot(*(_finite(self.home, part) for part in _parts(expected)))
-        else:
-            differences, sizes = self._settled(gaps, actual, expected), abs(_finite(self.home, expected))
+            differences = xp.hypot(differences, self._settled(actual.imag - expected.imag, actual.imag, expected.imag))
+            sizes = xp.hypot(sizes, _finite(self.home, expected.imag))
         errors = xp.where(differences == 0, 0, differences / (allowed.rtol * sizes + allowed.atol))
         return differences, xp.where(xp.isnan(errors), math.inf, errors)
 
@@ -138,7 +135,3 @@ class Pair:
 
 def _finite(toolkit: Toolkit, values: Array) -> Array:
     return toolkit.xp.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0)
-
-
-def _parts(values: Array) -> tuple[Array, Array]:
-    return values.real, values.imag
