@@ -1,6 +1,8 @@
 """Ranks that share one GPU. That shows correctness, and nothing of speed."""
 
+import gc
 import os
+import threading
 import time
 from datetime import timedelta
 
@@ -12,12 +14,14 @@ from sharded_problems import Problem, assert_equal, check
 
 import einfold
 from einfold.distributed import Schedule, buffer_layout, gemm
+from einfold.distributed.communicator import Communicator
 from einfold.distributed.team import Team
 
 pytestmark = pytest.mark.gpu
 BACKENDS = {"symmetric": "gloo", "nccl": "nccl"}
 every_transport = pytest.mark.parametrize("transport", BACKENDS)
 CALLS = 100
+TIMEOUT_SECONDS = 2
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +110,6 @@ def measure_memory(group, transport, schedule):
     a, b = (torch.ones(shape, dtype=torch.float16, device="cuda") for shape in shapes[:2])
     einfold.distributed.release(group)
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()  # or memory that NCCL has used is freed in the midst of the measurement
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):
@@ -142,34 +145,75 @@ def test_capture_in_a_graph_is_refused(run_on_gpu):
     run_on_gpu(2, "symmetric", capture)
 
 
+def fail_and_live_on(group, operand, calls=2, **options):
+    """Reading a result raises. The rank can then free its tensors, and its next call says what has happened."""
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT_SECONDS), group)
+    shards, start = [operand.clone() for _ in range(calls)], time.monotonic()
+    with pytest.raises(RuntimeError, match=r"could not finish|device-side assert") as raised:
+        [gemm(shard, shard, group=group, **options) for shard in shards][0].cpu()  # noqa: RUF015
+    print(f"rank {group.rank()}: {raised.typename} after {time.monotonic() - start:.2f} s", flush=True)
+    del shards, raised
+    gc.collect()
+    time.sleep(0.3)  # torch's own watchdog looks every 0.1 s
+    with pytest.raises(dist.DistBackendError, match="could not finish"):
+        gemm(operand, operand, group=group, **options)
+    return "lives"
+
+
 def part_ways(group, transport, fault):
-    """After two kinds of call, the last rank dies, stalls or makes the other kind. Returns what each rank sees."""
-    ones, options = torch.ones(64, 64, dtype=torch.float16, device="cuda"), {"group": group, "transport": transport}
-    for schedule in ("reduce-scatter-a", "all-gather-b"):
-        gemm(ones, ones, schedule=schedule, **options).cpu()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), group)
-    is_last = group.rank() == group.size() - 1
-    if is_last and fault == "dies":
-        os._exit(1)
-    if is_last and fault == "stalls":
-        return None
-    start = time.monotonic()
-    try:
-        results = [
-            gemm(ones, ones, schedule="all-gather-b" if is_last else "reduce-scatter-a", **options) for _ in "ab"
-        ]
-        return f"read {results[0].cpu()}"
-    except RuntimeError as error:
-        print(f"{transport}, {fault}: rank {group.rank()} raised after {time.monotonic() - start:.2f} s", flush=True)
-        return f"raised {error}"
+    """All ranks make three kinds of call, and then the last commits the fault."""
+    ones = torch.ones(64, 64, dtype=torch.float16, device="cuda")
+    for schedule in ("reduce-scatter-a", "all-gather-a", "all-gather-b"):
+        gemm(ones, ones, schedule=schedule, group=group, transport=transport).cpu()
+    schedule = "all-gather-a" if fault == "differs-in-meaning" else "reduce-scatter-a"
+    if group.rank() == group.size() - 1:
+        if fault == "dies":
+            os._exit(1)
+        if fault.startswith("stalls"):
+            return None
+        if fault == "is-too-late":
+            time.sleep(TIMEOUT_SECONDS + 0.5)
+        if fault.startswith("differs"):
+            schedule = "all-gather-b"  # whose messages pair up with all-gather-a's
+    calls = 3000 if fault == "stalls-until-queues-fill" else 2
+    return fail_and_live_on(group, ones, calls, schedule=schedule, transport=transport)
 
 
-@pytest.mark.parametrize("fault", ["dies", "stalls", "differs"])
+@pytest.mark.parametrize(
+    "fault", ["dies", "stalls", "stalls-until-queues-fill", "is-too-late", "differs", "differs-in-meaning"]
+)
 @every_transport
-def test_no_rank_hangs_or_reads_a_result_when_one_fails(request, fresh_pool, transport, fault):
-    if transport == "nccl" and fault != "differs":
-        request.applymarker(pytest.mark.xfail(reason="a rank raises, but torch then aborts it as it frees a shard"))
-    # On meeting a failed assertion, torch's NCCL watchdog may end a process before it can report.
-    mortal = range(3) if (transport, fault) == ("nccl", "differs") else [2] * (fault == "dies")
+def test_no_rank_hangs_or_reads_a_result_when_one_fails(fresh_pool, transport, fault):
+    mortal = [2] * (fault == "dies")
     outcomes = fresh_pool.run(3, part_ways, transport, fault, backend=BACKENDS[transport], mortal=mortal)
-    assert all(outcome.startswith("raised") for outcome in outcomes if outcome), outcomes
+    assert outcomes == ["lives", "lives", None if fault.startswith(("dies", "stalls")) else "lives"]
+
+
+def die_before_connecting(group):
+    ones = torch.ones(64, 64, dtype=torch.float16, device="cuda")
+    if group.rank() == 2:
+        Communicator.connect = lambda *_: os._exit(1)
+    dist.barrier(group)
+    return fail_and_live_on(group, ones, schedule="all-gather-a", transport="nccl")
+
+
+def test_the_others_raise_when_a_rank_dies_as_nccl_connects(fresh_pool):
+    assert fresh_pool.run(3, die_before_connecting, mortal=[2]) == ["lives", "lives", None]
+
+
+def use_a_group_and_destroy_it(_):
+    group, ones = dist.new_group(), torch.ones(64, 64, dtype=torch.float16, device="cuda")
+    d = gemm(ones, ones, schedule="reduce-scatter-a", group=group, transport="nccl")
+    communicator = Team.of(group).links["nccl"]._communicator
+    dist.destroy_process_group(group)
+    del group
+    for thread in threading.enumerate():
+        if thread.name == "einfold closing":
+            thread.join()
+    with pytest.raises(dist.DistBackendError, match="has ended"):
+        communicator.wait()
+    assert (d == 3 * 64).all()
+
+
+def test_the_communicator_ends_with_its_group_but_after_the_last_call(fresh_pool):
+    fresh_pool.run(3, use_a_group_and_destroy_it)

@@ -143,6 +143,17 @@ def test_a_shard_of_one_element_may_have_any_stride(pool):
     assert pool.run(2, gather_one_strided_element) == [[[0], [1]]] * 2
 
 
+def write_between_an_operands_columns(group):
+    both = torch.tensor([[1.0, 0, 2, 0]] * 2)
+    options = {"schedule": "reduce-scatter-b", "group": group, "workspace": 1e6}
+    gemm(both[:, ::2], torch.ones(2, 4), out=both[:, 1::2], **options)
+    return both.tolist()
+
+
+def test_out_may_interleave_with_an_operand(pool):
+    assert pool.run(2, write_between_an_operands_columns) == [[[1, 6, 2, 6]] * 2] * 2
+
+
 def add_up_a_gradient(group, partials):
     rank = group.rank()
     x, weight = torch.ones(1, 1, dtype=torch.bfloat16), torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)

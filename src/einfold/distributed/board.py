@@ -12,6 +12,7 @@ import numpy as np
 
 _SHARED_FOLDER = Path("/dev/shm")
 HEALTHY = 0  # the index of a word that any rank clears to give up on all calls
+_FIRST_ROW = 2  # the word between is a GPU's to clear when it does not give up
 _CALLED, _FINISHED, _FIRST_FLAG = range(3)  # in a rank's row
 
 
@@ -24,7 +25,7 @@ class Board:
 
     @staticmethod
     def size_for(ranks: int) -> int:
-        return 8 * (1 + ranks * (_FIRST_FLAG + 2 * ranks))
+        return 8 * (_FIRST_ROW + ranks * (_FIRST_FLAG + 2 * ranks))
 
     @classmethod
     def shared(cls, name: str, rank: int, ranks: int, barrier: Callable[[], object]) -> "Board":
@@ -63,4 +64,4 @@ class Board:
         return slice(self._row(rank) + _FIRST_FLAG, self._row(rank + 1))
 
     def _row(self, rank: int) -> int:
-        return 1 + rank * (_FIRST_FLAG + 2 * self.ranks)
+        return _FIRST_ROW + rank * (_FIRST_FLAG + 2 * self.ranks)

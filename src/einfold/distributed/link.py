@@ -8,6 +8,7 @@ import torch
 
 from .route import Region, Route, Transfer
 from .streams import Streams
+from .watchdog import Watchdog
 
 _VIEWS_KEPT = 1 << 14  # making one takes as long as a launch
 
@@ -16,6 +17,7 @@ class Link(ABC):
     """Moves tiles into the peers' arenas. On a GPU each method only enqueues its work."""
 
     pieces = 1  # that a tile of partial sums is best cut into
+    watchdog: Watchdog | None = None  # for a transport whose waits have no time limit of their own
 
     def __init__(self, rank: int, streams: Streams) -> None:
         self.streams, self._rank = streams, rank
@@ -46,7 +48,6 @@ class Link(ABC):
             try:
                 yield
             finally:
-                self.streams.join()
                 self._end()
 
     @abstractmethod
@@ -72,7 +73,8 @@ class Link(ABC):
     def _begin(self, route: Route, token: int) -> None: ...
 
     @abstractmethod
-    def _end(self) -> None: ...
+    def _end(self) -> None:
+        """Whatever follows the call must follow its transfers."""
 
     def _arena_size(self, route: Route) -> int:
         return route.layout.total

@@ -12,6 +12,7 @@ from .team import Team
 
 def check(team: Team, request: Request, a: Any, b: Any, c: Any, out: Any, alpha: Any, beta: Any) -> Product:
     """Describe this rank's part. If it is at fault, all ranks raise."""
+    team.require_health()
     is_on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in (a, b))
     if is_on_gpu and team.ranks > 1 and torch.cuda.is_current_stream_capturing():
         raise ValueError("A distributed product cannot be captured in a CUDA graph: its signals differ at every call.")

@@ -33,7 +33,9 @@ class CudaSignals:
             bindings.call(cu.cuMemHostRegister, on_host, board.words.nbytes, mapped)
             self._base = int(bindings.call(cu.cuMemHostGetDevicePointer, on_host, 0))
         storage = torch._C._construct_storage_from_data_pointer(self._base, device, board.words.nbytes)
-        self._is_healthy = torch.empty(0, dtype=torch.int64, device=device).set_(storage)[HEALTHY]
+        with torch.inference_mode(False):
+            self._words = torch.empty(0, dtype=torch.int64, device=device).set_(storage)
+            self.health = self._words[HEALTHY]  # 1, or 0 once the board has been given up
         atexit.register(self._finish)  # this also keeps the page mapped for as long as a stream may use it
 
     def write(self, word: int, value: int) -> None:
@@ -43,7 +45,11 @@ class CudaSignals:
         bindings.call(self._cu.cuStreamWaitValue64, self._stream(), self._base + word * self._width, value, self._equal)
 
     def require_health(self) -> None:
-        torch._assert_async(self._is_healthy, "A distributed product timed out.")
+        torch._assert_async(self.health, "A distributed product failed: a rank has died, stalled or made another call.")
+
+    def give_up_unless(self, is_well: torch.Tensor) -> None:
+        """`is_well` is 0 or 1, and picks the word to clear. Writing a 1 for health could undo a watchdog's 0."""
+        self._words.index_fill_(0, is_well, 0)
 
     def _stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._device.index)

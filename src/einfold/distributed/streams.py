@@ -37,7 +37,7 @@ class Streams:
 class CudaStreams(Streams):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._side, self._last_call = _cuda.Stream(device, priority=_HIGH_PRIORITY), _cuda.Event()
+        self.side, self._last_call = _cuda.Stream(device, priority=_HIGH_PRIORITY), _cuda.Event()
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -50,14 +50,14 @@ class CudaStreams(Streams):
                 self._last_call.record()
 
     def aside(self) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = _cuda.stream(self._side)
+        context: AbstractContextManager[None] = _cuda.stream(self.side)
         return context
 
     def fork(self) -> None:
-        self._side.wait_stream(_cuda.current_stream())
+        self.side.wait_stream(_cuda.current_stream())
 
     def join(self) -> None:
-        _cuda.current_stream().wait_stream(self._side)
+        _cuda.current_stream().wait_stream(self.side)
 
     def drain(self) -> None:
         self._last_call.synchronize()

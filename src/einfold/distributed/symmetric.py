@@ -24,6 +24,8 @@ Share = Callable[
 
 
 class SymmetricLink(Link):
+    watchdog: Watchdog
+
     def __init__(
         self,
         rank: int,
@@ -35,7 +37,7 @@ class SymmetricLink(Link):
     ) -> None:
         super().__init__(rank, streams)
         self._board, self._signals, self._share, self._timeout = board, signals, share, timeout
-        self._watchdog = Watchdog(board, rank)
+        self.watchdog = Watchdog(board, rank)
         self._token = self._number = 0
 
     def send(self, transfer: Transfer, shard: torch.Tensor) -> None:
@@ -57,11 +59,12 @@ class SymmetricLink(Link):
         return dict(enumerate(self._share(size)))
 
     def _begin(self, route: Route, token: int) -> None:
-        self._token, self._number = token, self._watchdog.watch(token, self._timeout())
+        self._token, self._number = token, self.watchdog.watch(token, self._timeout())
         for source in {leg.arrival.source for leg in route.legs if leg.arrival}:
             self._signals.write(self._board.ready(self._rank, at=source), token)
 
     def _end(self) -> None:
+        self.streams.join()
         self._signals.require_health()
         self._signals.write(self._board.finished(self._rank), self._number)
 

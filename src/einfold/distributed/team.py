@@ -15,12 +15,14 @@ from torch._C._distributed_c10d import PrefixStore
 
 from .agreement import Statement, exchange, require_unanimity
 from .board import Board
+from .communicator import new_address
 from .link import Link
-from .messages import MessageLink, NcclLink, tokens_match
+from .messages import GlooLink
+from .nccl import NcclLink
 from .product import CAPACITY, Kind, Product
 from .route import Route
 from .signals import CudaSignals
-from .streams import CudaStreams, Streams
+from .streams import CudaStreams
 from .symmetric import SymmetricLink, share_symmetric_memory
 
 _CPU = torch.device("cpu")
@@ -90,12 +92,20 @@ class Team:
             for link in self.links.values():
                 link.release()
 
+    def require_health(self) -> None:
+        self._ask_watchdogs()
+        if self._failure:
+            raise dist.DistBackendError(f"An earlier product on this process group failed: {self._failure}")
+
     def _all_know(self, agreed: Agreed | None, is_on_cpu: bool) -> bool:
         """A CPU waits for its peers in any case, so it can afford to ask on every call."""
         with self._in_step():
-            if is_on_cpu and self._has_gloo and self.ranks > 1:
-                return bool(tokens_match(agreed.digest if agreed else 0, self.group, _CPU))
-            return True
+            if not (is_on_cpu and self._has_gloo and self.ranks > 1):
+                return True
+            digest = agreed.digest if agreed else 0
+            most_and_least = torch.tensor([digest, -digest], device=_CPU)
+            dist.all_reduce(most_and_least, dist.ReduceOp.MAX, self.group)
+            return not most_and_least.sum()
 
     def _agree(self, product: Product, order: tuple[int, ...]) -> Agreed:
         kind = product.kind
@@ -125,19 +135,19 @@ class Team:
         transport = transport or ("gloo" if device == _CPU else "symmetric" if len(hosts) == 1 else "nccl")
         if transport in self.links:
             return self.links[transport]
-        backends = dist.get_backend_config(self.group)
         if self.ranks == 1:
-            link: Link = MessageLink(self.group, Streams(device))
+            link: Link = GlooLink(self.group, device)  # it has nothing to send
         elif transport == "symmetric":
             if len(hosts) > 1:
                 raise ValueError(f"Symmetric memory needs one host, but the ranks are on {', '.join(sorted(hosts))}.")
             link = self._symmetric_link(device, f"einfold-{statements[0].nonce}")
-        elif f"{device.type}:{transport}" not in backends:
-            raise ValueError(f"These tensors need a process group with {transport}, but this one has {backends}.")
-        elif device == _CPU:
-            link = MessageLink(self.group, Streams(device))
+        elif transport == "nccl":
+            link = self._nccl_link(device)
+        elif self._has_gloo:
+            link = GlooLink(self.group, device)
         else:
-            link = NcclLink(self.group, CudaStreams(device), partial(_timeout, self._group))
+            backends = dist.get_backend_config(self.group)
+            raise ValueError(f"These tensors need a process group with gloo, but this one has {backends}.")
         return self.links.setdefault(transport, link)
 
     def _symmetric_link(self, device: torch.device, name: str) -> Link:
@@ -147,16 +157,28 @@ class Team:
         share = partial(share_symmetric_memory, self.group.group_name, device)
         return SymmetricLink(self.rank, board, signals, streams, share, partial(_timeout, self._group))
 
+    def _nccl_link(self, device: torch.device) -> Link:
+        with self._in_step():
+            first, *_ = self._exchange(Statement({}, nonce="" if self.rank else new_address().hex()))
+            address, timeout = bytes.fromhex(first.nonce), partial(_timeout, self._group)
+            return NcclLink(address, self.rank, self.ranks, CudaStreams(device), timeout)
+
     @contextmanager
     def _in_step(self) -> Iterator[None]:
         """After a failure in here, this rank no longer knows how far the others have got."""
-        if self._failure:
-            raise dist.DistBackendError(f"An earlier product on this process group failed: {self._failure}")
+        self.require_health()
         try:
             yield
         except BaseException as error:
             self._failure = repr(error)
+            if isinstance(error, RuntimeError):
+                self._ask_watchdogs()  # CUDA's own error does not say why it has failed
             raise
+
+    def _ask_watchdogs(self) -> None:
+        for link in self.links.values():
+            if link.watchdog:
+                link.watchdog.require_health()
 
 
 def _timeout(reference: Callable[[], Any]) -> timedelta:

@@ -36,11 +36,9 @@ class Watchdog:
 
     def watch(self, token: int, timeout: timedelta) -> int:
         """Start the clock for a call. Its stream is to report the number that this returns as finished."""
+        self.require_health()
         called = self._board.called(self._rank)
-        number = int(self._words[called]) + 1
-        if not self._words[HEALTHY]:
-            raise DistBackendError(self._failure or self._explain(number - 1))
-        self._words[called] = number
+        self._words[called] = number = int(self._words[called]) + 1
         with self._lock:
             if not self._unfinished:
                 threading.Thread(target=self._patrol, name="einfold watchdog", daemon=True).start()
@@ -48,6 +46,10 @@ class Watchdog:
                 _Call(number, token, time.monotonic() + _SHARE_OF_TIMEOUT * timeout.total_seconds())
             )
         return number
+
+    def require_health(self) -> None:
+        if not self._words[HEALTHY]:
+            raise DistBackendError(self._failure or self._explain(int(self._words[self._board.called(self._rank)])))
 
     def _patrol(self) -> None:
         while call := self._oldest_unfinished():
@@ -68,8 +70,10 @@ class Watchdog:
 
     def _explain(self, number: int) -> str:
         absent = [str(rank) for rank in range(self._board.ranks) if self._words[self._board.called(rank)] < number]
-        cause = f"rank {', '.join(absent)} has not made it" if absent else "a rank has died in it or made another call"
+        cause = (
+            f"rank {', '.join(absent)} has not made it" if absent else "a rank has died, stalled or made another call"
+        )
         return (
-            f"A distributed product has run into its process group's timeout: {cause}. "
+            f"A distributed product could not finish within its process group's timeout: {cause}. "
             "So that no unfinished result is read, CUDA fails on every rank that waits for it."
         )

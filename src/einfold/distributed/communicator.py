@@ -1,0 +1,125 @@
+"""An NCCL communicator of einfold's own, from the library that torch has loaded.
+
+The process group's would not do. Its watchdog ends the process when a peer is lost or CUDA has failed, and holds up the
+caller for a minute first. It also ties each tensor sent to its stream, and freeing that after a failure is fatal too.
+"""
+
+import ctypes
+import os
+import threading
+from contextlib import suppress
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+from torch.distributed import DistBackendError
+
+from ..errors import CudaError
+from .messages import Message
+
+# From nccl.h.
+_SUCCESS, _IN_PROGRESS = 0, 7
+_UINT8, _INT64, _SUM = 1, 4, 0
+_CONFIG_MAGIC, _CONFIG_VERSION = 0xCAFEBEEF, 21400
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("content", ctypes.c_ubyte * 128),)
+
+
+class _Config(ctypes.Structure):
+    """As it was in NCCL 2.14. Later versions give their other fields the defaults."""
+
+    _fields_ = (("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int))
+
+
+def new_address() -> bytes:
+    """Where the ranks of a new communicator are to meet. One of them makes it."""
+    address = _UniqueId()
+    _check(_library().ncclGetUniqueId(byref(address)))
+    return bytes(address)
+
+
+class Communicator:
+    """Enqueues on one stream. No call blocks inside NCCL, which is its condition for an abort from another thread."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._nccl, self._stream = _library(), stream
+        self._handle, self._lock = c_void_p(), threading.Lock()
+
+    def connect(self, address: bytes, rank: int, ranks: int) -> None:
+        config = _Config(ctypes.sizeof(_Config), _CONFIG_MAGIC, _CONFIG_VERSION, blocking=0)
+        arguments = byref(self._handle), ranks, _UniqueId.from_buffer_copy(address), rank, byref(config)
+        with self._lock, torch.cuda.device(self._stream.device):
+            _check(self._nccl.ncclCommInitRankConfig(*arguments))
+
+    def exchange(self, outgoing: Message, incoming: Message) -> None:
+        operations = [
+            (function, c_void_p(tile.data_ptr()), c_size_t(tile.nbytes), _UINT8, peer)
+            for function, (tile, peer) in ((self._nccl.ncclSend, outgoing), (self._nccl.ncclRecv, incoming))
+            if tile.numel()
+        ]
+        self._enqueue(*operations)
+
+    def sum(self, integers: torch.Tensor) -> None:
+        """Over the ranks, in place."""
+        address = c_void_p(integers.data_ptr())
+        self._enqueue((self._nccl.ncclAllReduce, address, address, c_size_t(integers.numel()), _INT64, _SUM))
+
+    def wait(self) -> None:
+        """Until NCCL's thread has connected or enqueued what it was last asked to. An abort ends the wait."""
+        state = c_int(_IN_PROGRESS)
+        while state.value == _IN_PROGRESS:
+            os.sched_yield()
+            with self._lock:
+                _check(self._nccl.ncclCommGetAsyncError(self._live_handle(), byref(state)))
+        _check(state.value)
+
+    def abort(self) -> None:
+        """NCCL's kernels return at once, and leave any bytes in place of those that they were to receive."""
+        self._end(self._nccl.ncclCommAbort)
+
+    def close(self) -> None:
+        """Waits for the stream, and may wait for the peers to close."""
+        with suppress(RuntimeError):  # CUDA has failed, so the watchdog aborts
+            self._stream.synchronize()
+            self._end(self._nccl.ncclCommDestroy)
+
+    def _enqueue(self, *operations: tuple[Any, ...]) -> None:
+        with self._lock:
+            handle = self._live_handle()
+            _check(self._nccl.ncclGroupStart())
+            try:
+                for function, *arguments in operations:
+                    _check(function(*arguments, handle, c_void_p(self._stream.cuda_stream)))
+            finally:  # torch's calls on this thread would join an open group
+                status = self._nccl.ncclGroupEnd()
+            _check(status)
+        self.wait()
+
+    def _live_handle(self) -> c_void_p:
+        if not self._handle:
+            raise DistBackendError("The NCCL communicator has ended.")
+        return self._handle
+
+    def _end(self, function: Any) -> None:
+        with self._lock:
+            handle, self._handle = self._handle, c_void_p()
+        function(handle)  # it takes a null, and has nothing to report that could be acted on
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libnccl.so.2")
+    except OSError as error:
+        raise CudaError(f"The transport 'nccl' needs NCCL's shared library, as in torch's wheels. {error}") from error
+    library.ncclGetErrorString.restype = library.ncclGetLastError.restype = ctypes.c_char_p
+    return library
+
+
+def _check(status: int) -> None:
+    if status not in (_SUCCESS, _IN_PROGRESS):
+        kind, detail = _library().ncclGetErrorString(status), _library().ncclGetLastError(None)
+        raise DistBackendError(f"NCCL failed: {kind.decode()}. {detail.decode(errors='replace')}")
