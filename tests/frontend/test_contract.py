@@ -12,6 +12,11 @@ import einfold
 A, B, C = ints(6, 7), ints(7, 5), ints(6, 5)
 
 
+def test_a_scalar_integer_result_wraps_through_its_epilogue():
+    hundred = np.array(100, np.int8)
+    assert einfold.contract(",->", hundred, hundred, scale_a=hundred, out_dtype="int8") == 100**3 % 256
+
+
 @everywhere
 def test_alpha_and_beta(on):
     a, b, c = on(A), on(B), on(C)

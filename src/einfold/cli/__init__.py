@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complaint = f"{error.format_message()} See --help."
     except OSError as error:
         complaint = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except (ValueError, CudaError) as error:
+    except (ValueError, MemoryError, CudaError) as error:
         complaint = str(error)
     typer.echo(f"einfold: {complaint}", err=True)
     return 2

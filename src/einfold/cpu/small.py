@@ -67,7 +67,7 @@ class NumPyRun:
         if problem.activation:
             value = ACTIVATIONS[problem.activation](value)
         drops_imaginary = self._scalar.kind == "c" and result.dtype.kind not in "cb"
-        result[...] = value.real if drops_imaginary else value
+        result[...] = np.asarray(value.real if drops_imaginary else value)  # a bare scalar would not wrap
 
     def _scaled(self, values: Tensor, factor: Any) -> Tensor:
         return values if factor == 1 else values * self._scalar.type(factor)

@@ -44,7 +44,10 @@ PEAK_TF32 = 412e12
 
 def floor_seconds(problem: Problem) -> float:
     """The least time an H100 could take: the larger of the time to move the bytes and to do the flops."""
+    return max(problem.bytes / BANDWIDTH, problem.flops / peak_for(problem))
+
+
+def peak_for(problem: Problem) -> float:
     dtypes = [element.dtype for element in (problem.a, problem.b) if element]
     width = max(dtype.size // (2 if dtype.kind == "complex" else 1) for dtype in dtypes)
-    peak = PEAK_TF32 if width == 4 and problem.tf32 else PEAK_BY_WIDTH[width]
-    return max(problem.bytes / BANDWIDTH, problem.flops / peak)
+    return PEAK_TF32 if width == 4 and problem.tf32 else PEAK_BY_WIDTH[width]

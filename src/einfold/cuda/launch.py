@@ -97,6 +97,7 @@ class Schedule:
     summary: tuple[str, ...] = ()
     zeroed: range = range(0)  # the bytes of the workspace that are cleared before the first launch
     choice: Choice | None = None  # of a whole problem's schedule
+    is_tuned: bool = False
 
     def describe(self) -> list[str]:
         return list(self.summary)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..arrays import Spec
 from ..arrays.spec import device_index
@@ -12,6 +12,9 @@ from ..cpu import planner as cpu_planner
 from ..cpu.blas import InBlas
 from ..cpu.memory import viewer
 from ..problem import Problem, size
+
+if TYPE_CHECKING:
+    from ..cuda.gpu import Gpu
 
 # Takes the addresses of A, B, C, D and the scratch, then alpha, beta, a raw stream handle and the scales' addresses.
 Launcher = Callable[[int, int, int, int, int, Any, Any, int, int, int], None]
@@ -29,10 +32,16 @@ def schedule_on(
 ) -> Schedule:
     if device == "cpu":
         return cpu_planner.plan_problem(problem, workspace_limit=limit, shares_cores=shares_cores)
-    from ..cuda.gpu import KNOWN
     from ..cuda.planner import schedule_for
 
-    return schedule_for(problem, KNOWN.get(device) or _open(device).gpu, config or Config(), limit)
+    return schedule_for(problem, gpu_named(device), config or Config(), limit)
+
+
+def gpu_named(device: str) -> "Gpu":
+    from ..cuda.gpu import KNOWN
+
+    found: Gpu = KNOWN.get(device) or _open(device).gpu
+    return found
 
 
 def load_on(device: str, schedules: Sequence[Any]) -> list[Launcher]:

@@ -1,6 +1,6 @@
 """A planned call: plain data, which prints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,9 +42,10 @@ class Program:
     numpy_call: NumPyCall | None = None  # what NumPy arrays get in place of the launches
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return "\n".join(self.lines())
 
-    def _lines(self) -> Iterator[str]:
+    def lines(self, details: Callable[[Launch], Iterable[str]] = lambda launch: ()) -> Iterator[str]:
+        """`details` adds to what is said of each step."""
         call = self.call
         operands = ", ".join(_tensor(operand.spec) for operand in call.operands)
         yield f"{call.request} on {call.device}: {operands} -> {_tensor(self.result)}"
@@ -52,14 +53,15 @@ class Program:
             yield "a view of the operand: nothing runs" if self.is_view else "the result is empty: nothing runs"
         if self.slicing:
             yield f"{self.slicing}; the steps are those of one"
-        for number, (step, schedule, _) in enumerate(self.launches, 1):
+        for number, launch in enumerate(self.launches, 1):
+            step, schedule, _ = launch
             problem = step.problem
             groups = zip("MNKL", (problem.m, problem.n, problem.k, problem.l), strict=True)
             temporary = f", into a temporary of {problem.bytes_of('d')} bytes" * (RESULT not in step.slots)
             yield f"step {number}: {step.title}{temporary}"
             yield f"  modes {' | '.join(_group(name, modes) for name, modes in groups)}"
             yield f"  types {_types(problem)}"
-            yield from (f"  {line}" for line in schedule.describe())
+            yield from (f"  {line}" for line in (*schedule.describe(), *details(launch)))
         if self.numpy_call:
             yield f"NumPy arrays go straight to {self.numpy_call.description}"
         if call.request.config and call.device == "cpu":
@@ -68,8 +70,8 @@ class Program:
         runs = len(self.slicing) if self.slicing else 1
         totals = [
             f"peak workspace {self.workspace_size} bytes",
-            _with_prefix(runs * sum(problem.flops for problem in problems), "FLOP"),
-            f"{_with_prefix(runs * sum(problem.bytes for problem in problems), 'B')} moved",
+            with_prefix(runs * sum(problem.flops for problem in problems), "FLOP"),
+            f"{with_prefix(runs * sum(problem.bytes for problem in problems), 'B')} moved",
         ]
         if floor := runs * sum(floor_on(call.device, problem) or 0 for problem in problems):
             totals.append(f"floor {floor * 1e6:.2f} us")
@@ -101,6 +103,6 @@ def _types(problem: Problem) -> str:
     return " | ".join(parts)
 
 
-def _with_prefix(count: int, unit: str) -> str:
+def with_prefix(count: int, unit: str) -> str:
     power = min((len(str(count)) - 1) // 3, 5)
     return f"{count / 1000**power:.4g} {('', 'k', 'M', 'G', 'T', 'P')[power]}{unit}"

@@ -180,7 +180,7 @@ class Case:
         types |= {"c": self.c_dtype or self.result_dtype, "d": self.result_dtype}
         return {role: (term, types.get(role) or self._scale_dtype(role)) for role, term in self.labels.items()}
 
-    def operand(self, role: Role) -> Operand:
+    def operand(self, role: Role, device: str = "cpu") -> Operand:
         """A tensor as `contract` gets it. C and the scales have all of the result's modes, or none."""
         term, dtype = self.tensors[role]
         shape = [self.extents[label] for label in term]
@@ -189,7 +189,25 @@ class Case:
             axes = [term.find(label) for label in self.terms[-1]]
             shape, strides = ([values[axis] if axis >= 0 else 1 for axis in axes] for values in (shape, strides))
         alignment = min(self.alignment.get(role, MAX_ALIGNMENT), MAX_ALIGNMENT)
-        return Operand(Spec(shape, dtype, strides=strides), alignment, self.conjugates(role))
+        return Operand(Spec(shape, dtype, strides=strides, device=device), alignment, self.conjugates(role))
+
+    def call(self, device: str = "cpu") -> Call:
+        """As the front end sees it, with torch's tensors and an `out`."""
+        given = {role: self.operand(role, device) for role in self.labels}
+        return Call(
+            Request("contract", self.equation, accumulate=self.accumulate, activation=self.activation),
+            tuple(given[role] for role in OPERANDS if role in given),
+            c=given.get("c"),
+            scale_a=given.get("scale_a"),
+            scale_b=given.get("scale_b"),
+            out=given["d"],
+            buffer=None,
+            workspace_limit=None,
+            scaling=self._scaling,
+            torch_rules=True,
+            tf32=self.precision == "high",
+            shares_cores=False,
+        )
 
     @cached_property
     def problem(self) -> Problem:
@@ -227,24 +245,8 @@ class Case:
         return (self.scale_a_dtype if role == "scale_a" else self.scale_b_dtype) or dtypes.float32
 
     def _lowered(self, presum: bool) -> list[Problem]:
-        """By the front end's own rules, as for torch's tensors."""
-        given = {role: self.operand(role) for role in self.labels}
-        call = Call(
-            Request("contract", self.equation, accumulate=self.accumulate, activation=self.activation),
-            tuple(given[role] for role in OPERANDS if role in given),
-            c=given.get("c"),
-            scale_a=given.get("scale_a"),
-            scale_b=given.get("scale_b"),
-            out=given["d"],
-            buffer=None,
-            workspace_limit=None,
-            scaling=self._scaling,
-            torch_rules=True,
-            tf32=self.precision == "high",
-            shares_cores=False,
-        )
         try:
-            return [step.problem for step in Lowering(settle(call), {}, presum=presum).steps]
+            return [step.problem for step in Lowering(settle(self.call()), {}, presum=presum).steps]
         except TypeError as error:
             raise ValueError(str(error)) from None
 

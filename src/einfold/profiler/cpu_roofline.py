@@ -13,10 +13,14 @@ _COPY_BYTES = 2**28  # more than a last-level cache
 
 
 def floor_seconds(problem: Problem) -> float:
-    # A complex product is four real ones, and runs at the real rate. Integers are held to that of floats.
+    return max(problem.bytes / copy_bandwidth(), problem.flops / peak_for(problem))
+
+
+def peak_for(problem: Problem) -> float:
+    """A complex product is four real ones, and runs at the real rate. Integers are held to that of floats."""
     accumulator = problem.accumulator
     real = "float64" if accumulator.size == (16 if accumulator.kind == "complex" else 8) else "float32"
-    return max(problem.bytes / copy_bandwidth(), problem.flops / gemm_rate(real))
+    return gemm_rate(real)
 
 
 @cache

@@ -26,8 +26,7 @@ _NONZERO_TERMS = 100  # in a sum of the check, on average. Its size is then near
 
 def require_matrix_products(cases: Sequence[Case]) -> None:
     for case in cases:
-        is_plain = not (case.has_epilogue or case.b_dtype or case.out_dtype or case.precision != "highest")
-        if not (case.is_matrix_product and is_plain and case.dtype.kind == "float" and case.dtype.size > 1):
+        if not (case.is_matrix_product and case.is_plain and case.dtype.kind == "float" and case.dtype.size > 1):
             raise ValueError(f"--distributed takes plain matrix products of 16-bit or wider floats, not {case.name}.")
 
 

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from .. import cache
 from ..cpu.target import host, thread_count
-from ..cuda import compiler, driver
+from ..cuda import compiler, driver, tuning_file
 from ..errors import CudaError
 
 _PACKAGES = ("einfold", "numpy", "ml_dtypes", "opt_einsum", "llvmlite", "torch", "pytblis", "cuda-bindings")
@@ -25,6 +25,7 @@ def inventory() -> Iterator[tuple[str, str]]:
     yield "CPU", f"{platform.machine()}, {host().cpu}, {8 * host().vector_bytes}-bit vectors, {thread_count()} threads"
     yield from _gpus() or [("GPU", "none")]
     yield "kernel cache", _cache()
+    yield "tuning file", _tuning()
 
 
 def _package_version(package: str) -> str:
@@ -79,3 +80,11 @@ def _cache() -> str:
         with suppress(FileNotFoundError):  # someone is clearing the cache
             sizes.append(entry.stat().st_size)
     return f"{folder}, {len(sizes):,} kernel{'s' * (len(sizes) != 1)}, {decimal(sum(sizes))}"
+
+
+def _tuning() -> str:
+    path = tuning_file.location()
+    try:
+        return f"{path}, {len(tuning_file.read(path)):,} tuned problems"
+    except ValueError as error:
+        return str(error)

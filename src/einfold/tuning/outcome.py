@@ -1,16 +1,17 @@
 """What tuning found."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..cuda.choice import Choice
+if TYPE_CHECKING:  # `import einfold` loads nothing of the CUDA side
+    from ..cuda.choice import Choice
 
 
 class Trial(NamedTuple):
     """One candidate in one round. Only the times of one round were taken in turns, and compare closely."""
 
     round: int
-    choice: Choice
+    choice: "Choice"
     estimated_seconds: float
     workspace_size: int
     seconds: float | None
@@ -21,7 +22,7 @@ class Trial(NamedTuple):
 class Outcome:
     """The two times are from a last race of their own, so that they owe nothing to the luck of the search."""
 
-    choice: Choice
+    choice: "Choice"
     seconds: float
     untuned_seconds: float
     trials: tuple[Trial, ...] = ()  # none if the tuning file already had the problem

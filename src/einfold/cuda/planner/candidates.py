@@ -27,7 +27,7 @@ _MOST_TILES = 24
 _ENOUGH_OUTLINES, _ENOUGH_DESIGNS = 20, 1400  # for each choice of what to pack
 
 
-class _Target(NamedTuple):
+class Target(NamedTuple):
     """What the tiled kernel is given: the problem itself, or the one that writes a copy of the result."""
 
     problem: Problem
@@ -67,7 +67,7 @@ def neighbours(problem: Problem, gpu: Gpu, choice: Choice, limit: float) -> list
         return list(box.neighbours(problem, choice))
     if choice.kernel not in TILED:
         return list(untiled.neighbours(choice))
-    target = _targets(problem, limit)[-1 if "D" in choice.packs else 0]
+    target = target_of(problem, choice, limit)
     design = design_for(target.problem, gpu, choice, target.limit)
     assert design is not None
     (sides,) = routes.sides_by_family(target.problem, gpu, Config(family=choice.kernel), target.limit)
@@ -93,6 +93,10 @@ def neighbours(problem: Problem, gpu: Gpu, choice: Choice, limit: float) -> list
     ]
 
 
+def target_of(problem: Problem, choice: Choice, limit: float) -> Target:
+    return _targets(problem, limit)[-1 if "D" in choice.packs else 0]
+
+
 def _untiled(problem: Problem, gpu: Gpu, limit: float) -> list[Route]:
     found = [untiled.general(problem, gpu, Config(), limit)]
     if size(problem.kept + problem.k):
@@ -100,12 +104,12 @@ def _untiled(problem: Problem, gpu: Gpu, limit: float) -> list[Route]:
     return [route for route in found if route]
 
 
-def _targets(problem: Problem, limit: float) -> list[_Target]:
+def _targets(problem: Problem, limit: float) -> list[Target]:
     copy = ResultCopy.of(problem, Config(), limit)
-    return [_Target(problem, limit), *([_Target(copy.staged, copy.room, copy)] if copy else [])]
+    return [Target(problem, limit), *([Target(copy.staged, copy.room, copy)] if copy else [])]
 
 
-def _tiled(target: _Target, gpu: Gpu, least: float) -> Iterator[Estimate]:
+def _tiled(target: Target, gpu: Gpu, least: float) -> Iterator[Estimate]:
     """The best design of each hopeful outline."""
     for sides in routes.sides_by_family(target.problem, gpu, Config(), target.limit):
         effort = defaultdict[tuple[bool, ...], float](float)

@@ -32,5 +32,5 @@ def tuned_schedule(problem: Problem, gpu: Gpu, workspace_limit: int | None) -> S
             warnings.warn(f"{complaint} Tune it again.", RuntimeWarning, stacklevel=1)
         elif workspace_limit is None or route.schedule.workspace_size <= workspace_limit:
             note = f"tuned: {entry.seconds * 1e6:.1f} us, and {entry.untuned_seconds * 1e6:.1f} us untuned"
-            return replace(route.schedule, summary=(*route.schedule.summary, note))
+            return replace(route.schedule, summary=(*route.schedule.summary, note), is_tuned=True)
     return None

@@ -79,7 +79,7 @@ class Space:
                 raise ValueError(f"{flag} brings the sweep to {rows:,} rows. The limit is {MAX_ROWS:,}.")
             return values
 
-        sizes = {labels: read(f"--extents {labels}", integers, text) for labels, text in _by_labels(extents).items()}
+        sizes = {labels: read(f"--extents {labels}", integers, text) for labels, text in by_labels(extents).items()}
         flags = {name: read(f"--{name}", reader, texts[name]) for name, reader in AXES.items() if name in texts}
         if _asks_for_every_type(flags):
             flags["dtype"] = read("the type *", types, "*")
@@ -122,7 +122,7 @@ def _shown(value: object) -> str:
     return spelled(value) if isinstance(value, complex) else str(value)
 
 
-def _by_labels(extents: str | None) -> dict[str, str]:
+def by_labels(extents: str | None) -> dict[str, str]:
     """From `m=64,128,n=32` or `abc=96 ijk=20`."""
     before, *pieces = re.split(r"(?<![a-zA-Z])([a-zA-Z]+) *=", extents or "")
     if before.strip():
