@@ -211,3 +211,9 @@ def test_a_split_that_is_asked_for_takes_the_reduction_that_fits(kernel):
     assert_plan_has(case.plan(H100, Config(**choices, split_k=8), min(sizes)), "split-K 8 serial")
     with pytest.raises(ValueError, match=f"needs {min(sizes):,} bytes of workspace, but the limit is 100"):
         case.plan(H100, Config(**choices, split_k=8, reduction="serial"), 100)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_with_one_slice_the_reduction_changes_nothing(reduction):
+    case = Case("mk,nk->mn", {"m": 256, "n": 256, "k": 2048}, "float16")
+    assert case.plan(H100, Config(split_k=1, reduction=reduction)) == case.plan(H100, Config(split_k=1))

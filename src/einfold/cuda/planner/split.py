@@ -40,8 +40,8 @@ class Split(NamedTuple):
         return self._replace(reduction="stream", shared=shared, shares=shares)
 
     def obeys(self, config: Config) -> bool:
-        """A reduction that the caller asks for should have something to add."""
-        return config.reduction in (None, self.reduction)
+        """A reduction that the caller asks for should have something to add, unless one slice is asked for too."""
+        return config.reduction in (None, self.reduction) or config.split_k == 1
 
     @property
     def units(self) -> int:
