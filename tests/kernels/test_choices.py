@@ -69,7 +69,7 @@ def test_every_surveyed_choice_can_be_followed_within_the_limit(case, limit):
 
 
 def test_a_survey_has_the_route_through_a_copy_of_the_result():
-    case = SuiteCase("", "mkl,knl->mnl", dict(m=256, n=256, k=256, l=64), SUITE_CASES[0].dtype)
+    case = SuiteCase("", "mkl,knl->mnl", {"m": 256, "n": 256, "k": 256, "l": 64}, SUITE_CASES[0].dtype)
     choice = next(choice for _, choice in candidates.survey(case.problem, H100, inf) if "D" in choice.packs)
     assert "D: one more copy" in follow(case.problem, H100, choice, inf).schedule.summary[-1]
     assert all("D" in each.packs for each in candidates.neighbours(case.problem, H100, choice, inf))
@@ -108,7 +108,7 @@ def sources_of(schedule):
 @on_every_device
 @on_both_families
 def test_every_height_of_band_covers_each_tile_once(device, dtype):
-    case = Case("mk,nk->mn", dict(m=128 * 5 - 8, n=TILES[dtype][1] * 3, k=16), dtype)
+    case = Case("mk,nk->mn", {"m": 128 * 5 - 8, "n": TILES[dtype][1] * 3, "k": 16}, dtype)
     choice = case.plan(gpu_of(device), Config(tile=TILES[dtype], cluster=(1, 1)), 0).choice
     followed = [bool(assert_right(device, case, replace(choice, band=band))) for band in range(7)]
     assert followed == [False, True, True, True, True, True, False]

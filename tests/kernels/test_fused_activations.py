@@ -57,7 +57,7 @@ def test_infinity_nan_and_far_tails(device, activation, dtype):
     [
         ("gelu", "bfloat16", "m", "vectors"),
         ("gelu_tanh", "bfloat16", None, "none"),
-        ("silu", "bfloat16", "", "matrices"),
+        ("silu", "bfloat16", "", "staged_c"),
         ("gelu", "float64", "n", "vectors"),
     ],
 )

@@ -65,9 +65,11 @@ def test_integer_scales_and_relu_stay_exact(device):
     assert_plan_has(schedule, "kernel wgmma", "Output<double,")
 
 
-@pytest.mark.parametrize(("labels", "inputs"), [("n", "vectors"), ("mn", "matrices")])
+@pytest.mark.parametrize(
+    ("labels", "inputs"), [(("n", "m"), "vectors"), (("mn", "m"), "staged_c"), (("mn", "mn"), "matrices")], ids=str
+)
 def test_complex_scales_and_conjugates(device, labels, inputs):
-    c, scale_a = (varying(each, "complex64", conjugate=True) for each in (labels, "m"))
+    c, scale_a = (varying(each, "complex64", conjugate=True) for each in labels)
     schedule = scaled(device, "complex64", c, scale_a, varying("n"), tile=MMA_TILE, alpha=1j, beta=1 - 2j)
     assert_plan_has(schedule, f"Inputs::{inputs}")
 

@@ -92,10 +92,22 @@ def test_bf16_pieces_and_their_fallback_spill_nothing(dtype, tile):
     assert_compiles_to(plain, ["m16n8k8.row.col.f64"])
 
 
-@pytest.mark.parametrize(("broadcast", "inputs"), [("m", "vectors"), ("", "matrices")])
-def test_a_fused_epilogue_on_a_wide_tile_spills_nothing(broadcast, inputs):
+@pytest.mark.parametrize(
+    ("dtype", "tile"), [("float16", (256, 128, 64)), ("float64", (128, 128, 16)), ("complex128", (128, 64, 16))]
+)
+def test_a_staged_c_in_the_largest_tiles_spills_nothing(dtype, tile):
+    schedule = plan(dtype, None, dtype, tile=tile)
+    assert_plan_has(schedule, "Inputs::staged_c")
+    assert_compiles_to(schedule.launches[0], ["cp.async.cg", "cp.async.mbarrier.arrive"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "broadcast", "inputs"),
+    [("bfloat16", "m", "vectors"), ("bfloat16", "", "staged_c"), ("float32", "", "matrices")],
+)
+def test_a_fused_epilogue_on_a_wide_tile_spills_nothing(dtype, broadcast, inputs):
     scales = {"scale_a": Tensor("float32", broadcast="n"), "scale_b": Tensor("float32", broadcast="m")}
-    c = Tensor("bfloat16", broadcast=broadcast)
+    c = Tensor(dtype, broadcast=broadcast)
     schedule = plan("bfloat16", None, c, tile=(128, 224, 64), **scales, activation="gelu")
     assert_plan_has(schedule, f"Inputs::{inputs}")
     assert_compiles_to(schedule.launches[0], ["ex2.approx"])

@@ -150,6 +150,20 @@ def test_scales_and_bias(device, data, contraction):
     assert_plan_has(check(device, **contraction, activation="relu", config=config, workspace_limit=0), "Wgmma<")
 
 
+@on_every_device
+@settings(max_examples=60)
+@given(st.data(), contractions("bfloat16"), st.sampled_from([None, "stream"]))
+def test_a_full_c_of_halves(device, data, contraction, reduction):
+    contraction["a"] = contraction["b"] = Tensor("bfloat16", step=2)  # one kind of gather, for few compiles
+    labels = contraction["equation"].split("->")[1]
+    own = data.draw(tensors("bfloat16", labels, data.draw(st.booleans()), may_broadcast=False))
+    reordered = replace(own, order="".join(data.draw(st.permutations(labels))))
+    contraction["c"] = data.draw(st.sampled_from([IN_PLACE, own, reordered]))
+    contraction["extents"] = {label: max(extent, 2) for label, extent in contraction["extents"].items()}
+    config = Config(tile=TILES["bfloat16"], split_k=2 if reduction else 1, reduction=reduction)
+    assert_plan_has(check(device, **contraction, config=config), "Inputs::staged_c")
+
+
 def shrunk(case):
     """Halve the longest modes until every tensor is small. Extents of whole words stay so while they can."""
     extents = dict(case.extents)

@@ -88,6 +88,7 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
 DEVICE void commit_copies() { machine::commit_copies(); }
 template <int PENDING> DEVICE void wait_for_copies() { machine::wait_for_copies(PENDING); }
 
+DEVICE void prefetch(const void*) {}
 DEVICE void prefetch_map(const TensorMap*) {}
 
 DEVICE void copy_box(void* to, const TensorMap* map, const i32 (&at)[5], u64* barrier) {

@@ -3,10 +3,10 @@
 // A block's warps have three roles, which meet only at two rings in shared memory:
 //   producers --stages--> consumers --chunks--> storers
 #pragma once
-#include "epilogue.cuh"
 #include "fma.cuh"
 #include "gather.cuh"
 #include "mma.cuh"
+#include "staged_c.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
@@ -15,7 +15,8 @@ namespace einfold {
 template <class Mainloop, class ProducerA, class ProducerB, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE_ROWS,
           Reduction REDUCTION>
 struct Contraction {
-  using Finish = Epilogue<Mainloop, Output, INPUTS, CHUNK, LINES_ARE_ROWS, REDUCTION != Reduction::none>;
+  static constexpr bool MAY_PASS = REDUCTION != Reduction::none;
+  using Finish = Epilogue<Mainloop, Output, INPUTS, CHUNK, LINES_ARE_ROWS, MAY_PASS>;
   static constexpr bool GATHERS = ProducerA::GATHERS || ProducerB::GATHERS;
   // With four warpgroups a consumer gets 192 registers, and ptxas wants each instruction to fit in 128.
   // A mainloop that needs more makes do with three, one of them shared by the producers and the storers.
@@ -69,8 +70,9 @@ struct Contraction {
       init_ring(p.stages, ProducerA::ARRIVALS + ProducerB::ARRIVALS, CONSUMER_WARPS * p.scheduler.cluster_size(),
                 warp - PRODUCER_WARPS - STORER_WARPS, CONSUMER_WARPS);
     } else if (warp >= PRODUCER_WARPS) {
-      init_ring(p.epilogue.chunks, CONSUMER_WARPS, STORER_WARPS, warp - PRODUCER_WARPS, STORER_WARPS);
-      if constexpr (INPUTS == Inputs::vectors)
+      constexpr int EMPTIERS = Finish::STAGES_C ? STORER_WARPS * WARP : STORER_WARPS;  // each thread's copies count
+      init_ring(p.epilogue.chunks, CONSUMER_WARPS, EMPTIERS, warp - PRODUCER_WARPS, STORER_WARPS);
+      if constexpr (Finish::HAS_VECTORS)
         init_ring(p.epilogue.vectors, STORER_WARPS, CONSUMER_WARPS, warp - PRODUCER_WARPS, STORER_WARPS);
     } else if (warp == A) {
       ProducerA::warm_up(p.a);
@@ -109,8 +111,11 @@ struct Contraction {
   }
 
   DEVICE static void store(const Params& p, u32 unit) {
-    typename Finish::template Storer<STORER_WARPS * WARP> storer(p.epilogue, p.tensors);
+    constexpr int STORERS = STORER_WARPS * WARP;
+    using StorerWithC = Refiller<Finish, CHUNK, LINES_ARE_ROWS, MAY_PASS, STORERS>;
+    Either<Finish::STAGES_C, StorerWithC, typename Finish::template Storer<STORERS>> storer(p.epilogue, p.tensors);
     p.scheduler.template for_each<REDUCTION>(unit, [&](const Work& work) { storer.store(work); });
+    if constexpr (Finish::STAGES_C) storer.flush();
   }
 
   DEVICE static void consume(const Params& p, u32 unit, u32 warp) {

@@ -17,26 +17,49 @@ struct RowDigit {
 enum class Inputs {
   none,
   vectors,   // each varies along M or along N only, like a bias: the storers fetch them and the consumers apply them
+  staged_c,  // the storers put C where D will be staged, and the consumers add to it. Any scales are vectors.
   matrices,  // raw sums are staged, and the storers apply them in D's order
+};
+
+// How the storers share the words of a chunk. A thread keeps to one place and goes down the lines.
+struct Walk {
+  u32 word_elements;                 // the widest aligned run that the tensor's strides promise
+  Divisor run_words, lines_at_once;  // neighbouring threads take so many words of a line, then of the next lines,
+  u32 runs_at_once;                  // and only then go further along the lines
+
+  struct Start { u32 word, line; };
+
+  // A thread that is left over starts at the `end`.
+  DEVICE Start start(u32 thread, u32 end) const {
+    u32 run = thread, word_in_run = run_words.take_from(run), line = lines_at_once.take_from(run);
+    return {run < runs_at_once ? run * run_words.value + word_in_run : end, line};
+  }
+
+  DEVICE u32 words_at_once() const { return runs_at_once * run_words.value; }
 };
 
 struct EpilogueParams {
   RingPlace chunks, vectors;
   u32 varies_with_row;  // a bit for each Role
   u32 tables_at;
-  u32 word_elements;                 // the widest aligned run that D's strides promise
-  Divisor run_words, lines_at_once;  // neighbouring threads take so many words of a line, then of the next lines,
-  u32 runs_at_once;                  // and only then go further along the lines
-  i64 slice_stride;                  // between the partial results of parallel split-K
+  Walk d;
+  i64 slice_stride;  // between the partial results of parallel split-K
   RowDigit row_digits[4];
 };
 
+struct StagedCParams : EpilogueParams { Walk c; };
+
 // With MAY_PASS, the consumers may find that another block will finish their tile. They then send one blank chunk.
+//
+// With a staged C, a chunk counts as empty once C has landed in it, on the first lap too. The storers fill as many as
+// they can while the consumers multiply, so the chunks must not overlay the stages, and all of those come back blank.
 template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE_ROWS, bool MAY_PASS> struct Epilogue {
-  using Params = EpilogueParams;
+  static constexpr bool STAGES_C = INPUTS == Inputs::staged_c, STORERS_FINISH = INPUTS == Inputs::matrices;
+  static constexpr bool HAS_VECTORS = INPUTS == Inputs::vectors || (STAGES_C && Output::READS_SCALES);
+  using Params = Either<STAGES_C, StagedCParams, EpilogueParams>;
+  using ElementC = typename Output::template Element<C>;
   using ElementD = typename Output::ElementD;
   using Scalar = typename Output::Scalar;
-  static constexpr bool STORERS_FINISH = INPUTS == Inputs::matrices;
   using Staged = Either<STORERS_FINISH, typename Mainloop::Sum, ElementD>;
   static constexpr int ROWS = Mainloop::ROWS, COLUMNS = Mainloop::COLUMNS, ROW_BLOCKS = Mainloop::ROW_BLOCKS;
   static constexpr int LINE = LINES_ARE_ROWS ? CHUNK : ROWS, LINES = LINES_ARE_ROWS ? ROWS : CHUNK;
@@ -48,8 +71,9 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
 
   template <Role ROLE> static constexpr bool READS = present<typename Output::template Element<ROLE>>;
 
+  // All but a staged C.
   template <class Visit> DEVICE static void for_each_input(Visit visit) {
-    if constexpr (READS<C>) visit(Constant<C>{});
+    if constexpr (READS<C> && !STAGES_C) visit(Constant<C>{});
     if constexpr (READS<SCALE_A>) visit(Constant<SCALE_A>{});
     if constexpr (READS<SCALE_B>) visit(Constant<SCALE_B>{});
   }
@@ -66,11 +90,16 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
     return LINES_ARE_ROWS ? byte : swizzle<3, 4, 3>(byte);
   }
 
+  // The columns of a tile that the ring has room for.
+  DEVICE static u32 columns_in(const Ring& chunks) { return lesser<u32>(chunks.place.buffers * CHUNK, COLUMNS); }
+
   // This flag lies in the padding after a chunk's first line.
   DEVICE static bool& is_blank(const Ring& chunks) { return *reinterpret_cast<bool*>(chunks.data() + PITCH - 1); }
 
   // The consumers' half.
   struct Stager {
+    struct Pair { ElementC at[2]; };
+
     Ring chunks, vectors;
     Output output;
     u32 first_row, first_column, row_at[ROW_BLOCKS * 2];
@@ -95,22 +124,27 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
     }
 
     DEVICE void open_chunk(bool blank) const {
-      chunks.wait_until_empty();
+      if constexpr (STAGES_C) ptx::wait(chunks.empty(), chunks.lap);
+      else chunks.wait_until_empty();
       if (MAY_PASS && first_row + first_column == 0) is_blank(chunks) = blank;
     }
 
     DEVICE void pass() {
-      if constexpr (INPUTS == Inputs::vectors) wait_for_vectors();
-      open_chunk(true);
-      arrive_as_warp(chunks.full());
-      chunks.advance();
+      if constexpr (HAS_VECTORS) wait_for_vectors();
+#pragma unroll 1
+      for (u32 column = 0; column < (STAGES_C ? columns_in(chunks) : CHUNK); column += CHUNK, chunks.advance()) {
+        open_chunk(true);
+        arrive_as_warp(chunks.full());
+      }
     }
 
     DEVICE void stage(const Sums<Mainloop>& sums) {
-      constexpr int BLOCKS = CHUNK / Mainloop::COLUMN_STEP;
+      constexpr int BLOCKS = CHUNK / Mainloop::COLUMN_STEP, PAIRS = BLOCKS * ROW_BLOCKS * 2;
+      constexpr int BATCH = lesser<int>(32 / sizeof(Staged), 8);  // ptxas would not move a read of C before a write
       const Affine* affines = reinterpret_cast<const Affine*>(vectors.data());
       Affine of_row[ROW_BLOCKS * 2], of_column[2];
-      if constexpr (INPUTS == Inputs::vectors) {
+      Pair of_c[BATCH];
+      if constexpr (HAS_VECTORS) {
         wait_for_vectors();
         for (int i = 0; i < ROW_BLOCKS * 2; ++i) of_row[i] = affines[row(i)];
       }
@@ -120,12 +154,17 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
 #pragma unroll
         for (int j = 0; j < BLOCKS; ++j) {
           int column = j * Mainloop::COLUMN_STEP;
-          if constexpr (INPUTS == Inputs::vectors)
+          if constexpr (HAS_VECTORS)
             for (int v = 0; v < 2; ++v) of_column[v] = (affines + ROWS + first_column)[chunk * CHUNK + column + v];
 #pragma unroll
           for (int i = 0; i < ROW_BLOCKS * 2; ++i) {
             const auto* pair = sums[i / 2][chunk * BLOCKS + j] + i % 2 * 2;
-            auto value_of = [&](int v) { return value(pair[v], of_row[i], of_column[v]); };
+            int count = j * ROW_BLOCKS * 2 + i;
+            if constexpr (STAGES_C)
+#pragma unroll
+              for (int ahead = 0; ahead < BATCH; ++ahead)
+                if (count % BATCH == 0 && count + ahead < PAIRS) of_c[ahead] = pair_of_c(count + ahead);
+            auto value_of = [&](int v) { return value(pair[v], of_row[i], of_column[v], of_c[count % BATCH].at[v]); };
             put(chunks.data() + row_at[i], column, value_of(0), value_of(1));
           }
         }
@@ -133,13 +172,27 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
       }
     }
 
-    template <class Sum> DEVICE auto value(Sum sum, const Affine& of_row, const Affine& of_column) const {
+    // By its place among this thread's pairs in the chunk.
+    DEVICE Pair pair_of_c(int count) const {
+      constexpr int NEXT_COLUMN = LINES_ARE_ROWS ? sizeof(Staged) : PITCH;
+      int column = count / (ROW_BLOCKS * 2) * Mainloop::COLUMN_STEP;
+      const char* first = chunks.data() + row_at[count % (ROW_BLOCKS * 2)] + column * NEXT_COLUMN;
+      if constexpr (LINES_ARE_ROWS && sizeof(Staged) < 16)
+        return bit_cast<Pair>(*reinterpret_cast<const Word<ElementC, 2>*>(first));
+      else
+        return {{*reinterpret_cast<const ElementC*>(first), *reinterpret_cast<const ElementC*>(first + NEXT_COLUMN)}};
+    }
+
+    template <class Sum>
+    DEVICE auto value(Sum sum, const Affine& of_row, const Affine& of_column, const ElementC& c) const {
       if constexpr (STORERS_FINISH) {
         return sum;
       } else {
         Scalar factor = Output::READS_SCALES ? times(of_row.factor, of_column.factor) : output.alpha;
         Scalar x = scale(factor, convert<Scalar>(sum));
-        if constexpr (Output::READS_C) x = plus(plus(x, of_column.addend), of_row.addend);
+        if constexpr (STAGES_C)
+          x = plus(x, scale(output.beta, conjugate_if(output.operands.is_conjugated(C), convert<Scalar>(c))));
+        else if constexpr (Output::READS_C) x = plus(plus(x, of_column.addend), of_row.addend);
         return Output::activated(x);
       }
     }
@@ -169,14 +222,13 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
     const Tensors& tensors;
     Ring chunks, vectors;
     u32 thread = ptx::thread_index() % THREADS, tabled_m = ~0u, tabled_n = ~0u;
-    u32 my_rows[ROWS_PER_THREAD], first_word, first_line;
+    u32 my_rows[ROWS_PER_THREAD];
+    Walk::Start in_d;
 
     DEVICE Storer(const Params& p, const Tensors& tensors)
         : p(p), tensors(tensors), chunks(p.chunks), vectors(p.vectors) {
       for (int i = 0; i < ROWS_PER_THREAD; ++i) my_rows[i] = staged_row(p, thread + i * THREADS);
-      u32 run = thread, word_in_run = p.run_words.take_from(run);
-      first_line = p.lines_at_once.take_from(run);
-      first_word = run < p.runs_at_once ? run * p.run_words.value + word_in_run : LINE;
+      in_d = p.d.start(thread, LINE);
     }
 
     // The offsets of a tile's rows, then of its columns.
@@ -202,7 +254,9 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
     }
 
     // The consumers have read the last tile's vectors, since they have staged all of it.
-    template <bool OF_ROWS, int COUNT> DEVICE void fetch_vectors(const Work& work, Affine* affines) const {
+    template <bool OF_ROWS> DEVICE void fetch_vectors(const Work& work) const {
+      constexpr int COUNT = OF_ROWS ? ROWS_PER_THREAD : COLUMNS_PER_THREAD;
+      Affine* affines = reinterpret_cast<Affine*>(vectors.data()) + (OF_ROWS ? 0 : ROWS);
       Output output(tensors.operands);
       Group group = OF_ROWS ? tensors.m : tensors.n;
       u32 tile = OF_ROWS ? work.m : work.n;
@@ -223,10 +277,23 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
         if (thread + i * THREADS < (OF_ROWS ? ROWS : COLUMNS)) affines[thread + i * THREADS] = mine[i];
     }
 
+    // Brings these columns of an input into L2, if it is contiguous along the lines.
+    template <Role ROLE> DEVICE void prefetch(i64 origin, u32 first_column, u32 end_column) const {
+      constexpr u32 STEP = 32 / sizeof(typename Output::template Element<ROLE>), SECTORS = ceil_div(LINE, STEP);
+#pragma unroll 1
+      for (u32 column = first_column; column < end_column; column += CHUNK) {
+        u32 along = LINES_ARE_ROWS ? ROWS + column : 0, across = LINES_ARE_ROWS ? 0 : ROWS + column;
+#pragma unroll 2
+        for (u32 i = thread; i < SECTORS * LINES; i += THREADS) {
+          i64 offset = table<ROLE>()[along + i % SECTORS * STEP] + table<ROLE>()[across + i / SECTORS];
+          if (exists(offset)) ptx::prefetch(tensors.operands.address[ROLE] + origin + offset);
+        }
+      }
+    }
+
     DEVICE void store(const Work& work) {
-      if constexpr (INPUTS == Inputs::vectors) {
-        fetch_vectors<true, ROWS_PER_THREAD>(work, reinterpret_cast<Affine*>(vectors.data()));
-        fetch_vectors<false, COLUMNS_PER_THREAD>(work, reinterpret_cast<Affine*>(vectors.data()) + ROWS);
+      if constexpr (HAS_VECTORS) {
+        fetch_vectors<true>(work), fetch_vectors<false>(work);
         arrive_as_warp(vectors.full());
       }
       ptx::sync_team<2, THREADS>();
@@ -236,6 +303,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
         for_each_input([&](auto role) { origin[role.value] = locate<decltype(role)::value>(work); });
       tabled_m = work.m, tabled_n = work.n;
       ptx::sync_team<2, THREADS>();
+      if constexpr (STORERS_FINISH && READS<C>) prefetch<C>(origin[C], 0, COLUMNS);
 #pragma unroll 1
       for (u32 column = 0; column < COLUMNS; column += CHUNK, chunks.advance()) {
         chunks.wait_until_full();
@@ -245,24 +313,23 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
       }
     }
 
-    // A thread keeps to one place and goes down the lines.
     template <int WIDTH = lesser(WIDEST, 8)> DEVICE void drain(const i64 (&origin)[ROLES], u32 first_column) const {
       if constexpr (WIDTH > 1)
-        if (p.word_elements < WIDTH) return drain<WIDTH / 2>(origin, first_column);
+        if (p.d.word_elements < WIDTH) return drain<WIDTH / 2>(origin, first_column);
       using Stored = Raw<WIDTH * sizeof(ElementD)>;
       constexpr int BATCH = STORERS_FINISH ? 2 : sizeof(Stored) < 16 || Mainloop::COLUMNS > 192 ? 8 : 4;
       u32 along = LINES_ARE_ROWS ? ROWS + first_column : 0, across = LINES_ARE_ROWS ? 0 : ROWS + first_column;
-      u32 next_line = p.lines_at_once.value, next_place = p.runs_at_once * p.run_words.value * WIDTH;
+      u32 next_line = p.d.lines_at_once.value, next_place = p.d.words_at_once() * WIDTH;
       Output output(tensors.operands);
       char* d = tensors.operands.address[D] + origin[D];
 
 #pragma unroll 1
-      for (u32 place = first_word * WIDTH; place < LINE; place += next_place) {
+      for (u32 place = in_d.word * WIDTH; place < LINE; place += next_place) {
         i64 in_line = table<D>()[along + place];
         if (!exists(in_line)) continue;
         const char* staged = chunks.data() + byte_in_line(place);
 #pragma unroll 1
-        for (u32 first = first_line; first < LINES; first += BATCH * next_line) {
+        for (u32 first = in_d.line; first < LINES; first += BATCH * next_line) {
           Stored words[BATCH];
           i64 of_line[BATCH];
 #pragma unroll

@@ -84,18 +84,23 @@ def _cycles_on_chip(design: Design, gpu: Gpu, dram_cycles: float) -> tuple[float
         + columns / shared.chunk_columns * rates.PER_CHUNK
     )
     store *= sqrt(128 / design.storer_threads)
+    store += design.epilogue.finishing_cycles(rows * columns / design.storer_threads)
     staging = rows * columns * max(staged_size, 2 if design.store.lines_are_rows else 4) * rates.PER_STAGED_BYTE
     waiting = store * max(0, 1 - shared.chunks * shared.chunk_columns / columns)
     if not design.family.has_tma and design.store.cycles > rows * columns * rates.PER_PART_SECTOR:
         waiting = store  # storing each element alone holds up the gather, which shares its path
+    storers = store
+    if design.epilogue.inputs == "staged_c":
+        filling, refilling = _fill_cycles(design)
+        storers, staging, waiting = store + filling, 2 * staging, waiting + refilling
     split, at_once = design.split, gpu.clusters(design.cluster_size)
     stage = _stage_cycles(design, _dram_cycles_per_stage(design, gpu, dram_cycles))
     leaving, put = max(staging, waiting), split.put_cycles / (1 + split.has_head_start(gpu))
     if not split.in_one_launch:
         tile = ceil_div(split.k_tiles, split.slices) * stage + rates.PER_TILE
-        earlier = (_waves(split.units, at_once) - 1) * overlapped(tile + leaving, store, rates.LEAST_PER_TILE)
+        earlier = (_waves(split.units, at_once) - 1) * overlapped(tile + leaving, storers, rates.LEAST_PER_TILE)
         return earlier + tile, leaving + store
-    whole = overlapped(split.k_tiles * stage + rates.PER_TILE + leaving, store, rates.LEAST_PER_TILE)
+    whole = overlapped(split.k_tiles * stage + rates.PER_TILE + leaving, storers, rates.LEAST_PER_TILE)
     share = ceil_div(split.shared * split.k_tiles, split.shares) * stage
     share += ceil_div(split.pieces, split.shares) * (rates.PER_TILE + put)
     if split.reduction == "serial":  # each unit is a block of its own
@@ -103,6 +108,14 @@ def _cycles_on_chip(design: Design, gpu: Gpu, dram_cycles: float) -> tuple[float
     shares = overlapped(_waves(split.shares, at_once) * share - put, _reread_bytes(design) / BANDWIDTH * rates.CLOCK)
     finished_earlier = (ceil_div(split.shared, at_once) - 1) * (leaving + split.add_cycles * split.slices)
     return (split.tiles - split.shared) / at_once * whole + shares + finished_earlier, put + leaving + store
+
+
+def _fill_cycles(design: Design) -> tuple[float, float]:
+    """What a staged C takes of the storers' time, and how much of that the consumers wait for."""
+    assert design.store.fill is not None
+    shared, copies = design.shared, design.store.fill.cycles * sqrt(128 / design.storer_threads)
+    laps = max(design.n.size / (shared.chunks * shared.chunk_columns), 1)
+    return copies + laps * rates.LOAD_LATENCY, (laps - 1) * (copies / laps + rates.LOAD_LATENCY)
 
 
 def _waves(units: int, at_once: int) -> float:

@@ -69,17 +69,17 @@ Matrix = struct("Matrix", **u32s("next_64_rows next_plane high"), low=c_uint32 *
 WgmmaParams = struct("WgmmaParams", a=Matrix, b=Matrix)
 WarpParams = struct("WarpParams", b_at=c_uint32)
 RowDigit = struct("RowDigit", count=Divisor, weight=c_uint32)
+Walk = struct("Walk", word_elements=c_uint32, run_words=Divisor, lines_at_once=Divisor, runs_at_once=c_uint32)
 EpilogueParams = struct(
     "EpilogueParams",
     chunks=RingPlace,
     vectors=RingPlace,
-    **u32s("varies_with_row tables_at word_elements"),
-    run_words=Divisor,
-    lines_at_once=Divisor,
-    runs_at_once=c_uint32,
+    **u32s("varies_with_row tables_at"),
+    d=Walk,
     slice_stride=c_int64,
     row_digits=RowDigit * MAX_ROW_DIGITS,
 )
+StagedCParams = struct("StagedCParams", base=EpilogueParams, c=Walk)
 PackParams = struct(
     "PackParams",
     operands=Operands,

@@ -23,6 +23,7 @@ PER_BOX, PER_BOX_LINE, PER_CUT_LINE = 25.0, 0.32, 7.0
 PER_ASYNC_COPY, PER_NARROW_COPY, PER_REGISTER_COPY, PER_CONVERSION = 14.0, 9.7, 40.0, 6.0
 PER_STORE, PER_CHUNK, PER_STAGED_BYTE = 12.0, 90.0, 0.013
 PER_STAGE, LEAST_PER_STAGE, PER_TILE, LEAST_PER_TILE = 22.0, 350.0, 580.0, 2000.0
+PER_FINISHED_WORD = 1400.0  # a storer waits for the matrices once for each word
 
 # Tensor cores. A drag is the share of something's time by which it slows them, through power or shared memory.
 WGMMA_PER_INSTRUCTION, WGMMA_PER_COLUMN, MMA_PACE = 9.2, 0.44, 0.932

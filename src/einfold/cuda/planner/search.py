@@ -188,7 +188,7 @@ class Side:
             epilogue.staged_size,
             store.lines_are_rows,
             config.stages,
-            overlays and not through_l1,  # more stages would only crowd L1
+            overlays and epilogue.may_overlay and not through_l1,  # more stages would only crowd L1
         )
         if through_l1 and not config.stages:
             leaving_l1 = shared_memory.divide(min(capacity, shared_memory.LEAVING_L1), *needs)

@@ -24,6 +24,14 @@ class Load(NamedTuple):
     issue_cycles: float
 
 
+class Fill(NamedTuple):
+    """How C gets into the lines that are staged for D."""
+
+    word: int
+    run_positions: int | None
+    cycles: float
+
+
 class Store(NamedTuple):
     lines_are_rows: bool
     staged_rows: Tiling
@@ -31,6 +39,7 @@ class Store(NamedTuple):
     run_positions: int | None  # where a line's short run carries on in the next line
     dram_factor: float
     cycles: float
+    fill: Fill | None
 
 
 def _fabric_cycles(total_bytes: float, run_bytes: float, word_bytes: int, per_byte: float, per_run: float) -> float:
@@ -104,6 +113,18 @@ def _gather(form: Form, source: DType, rows: Tiling, k: Tiling, k_major: bool, w
     return Load(tile, None, source, word_bytes, fabric, issue)
 
 
+def _fill(problem: Problem, line: Tiling, across: Tiling, run_positions: int | None) -> Fill:
+    each, word, run = problem.dtype("c").size, line.word("c", problem), line.run("c", line.size)
+    if any(mode.c != mode.d for mode in problem.m + problem.n):
+        run_positions = 1 if run == 1 else None  # C may run across the lines instead
+    if run_positions:
+        run *= across.run("c", 8, stride=run_positions)
+    total_bytes = line.used * across.used * each
+    fabric = _fabric_cycles(total_bytes, run * each, word * each, rates.LOAD_PER_BYTE, rates.PER_GATHERED_RUN)
+    per_copy = rates.PER_STORE if word * each >= 4 else rates.PER_REGISTER_COPY
+    return Fill(word, run_positions, max(fabric, line.size * across.size / word / WARP * per_copy))
+
+
 def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = None) -> Store:
     """The cheaper way to stage and store a tile, unless `lines_are_rows` says which."""
     each = problem.d.dtype.size
@@ -124,7 +145,8 @@ def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = 
         if run_bytes % SECTOR_BYTES:
             fabric += total_bytes / run_bytes * rates.PER_PART_SECTOR
         cycles = max(fabric, m.size * n.size / word / WARP * rates.PER_STORE)
-        return Store(lines_are_rows, m if lines_are_rows else line, word, run_positions, factor, cycles)
+        fill = _fill(problem, line, across, run_positions) if problem.c else None
+        return Store(lines_are_rows, m if lines_are_rows else line, word, run_positions, factor, cycles, fill)
 
     reordered = m.in_order_of("d") if sum(axis.tile > 1 for axis in m.axes) <= MAX_ROW_DIGITS else m
     ways = along(n, m, True), along(reordered, n, False)
