@@ -79,7 +79,9 @@ def _update(path: Path, new: Mapping[Key, Entry]) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"The tuning file {path} is not a regular file.")
     read(path)  # a file that is not ours gets no lock beside it
-    path.parent.mkdir(mode=0o700 if path.parent == cache.folder().resolve() else 0o777, parents=True, exist_ok=True)
+    if path.is_relative_to(cache.folder().resolve()):
+        cache.make_folder()
+    path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
         _parsed.cache_clear()  # a coarse clock could hide another tuner's change
         lines = ",\n".join(json.dumps(_record(*item)) for item in sorted({**read(path), **new}.items()))
