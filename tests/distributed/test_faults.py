@@ -11,8 +11,7 @@ from sharded_problems import Problem, check
 from torch.autograd import forward_ad
 from torch.distributed import DistBackendError
 
-import einfold
-from einfold.distributed import Schedule, contract, gemm
+from einfold.distributed import Schedule, contract, executor, gemm
 from einfold.distributed.agreement import Statement, exchange
 
 SCATTER = {"schedule": "reduce-scatter-a"}
@@ -121,7 +120,7 @@ def die_in_a_step(group, schedule):
     options = {"schedule": schedule, "group": group}
     gemm(ones(3, 3), ones(3, 3), **options)
     if group.rank() == 2:
-        einfold.contract = lambda *_, **__: os._exit(1)
+        executor.contract = lambda *_, **__: os._exit(1)
     with pytest.raises(RuntimeError):
         gemm(ones(3, 3), ones(3, 3), **options)
     with pytest.raises(DistBackendError, match="An earlier product on this process group failed"):

@@ -33,7 +33,7 @@ PRODUCT = "ikl,ljk->ji"
 
 @pytest.fixture
 def routed():
-    with mock.patch.object(einfold, "einsum", wraps=einfold.einsum) as einsum:
+    with mock.patch("einfold.integrations.pyscf.einsum", wraps=einfold.einsum) as einsum:
         yield einsum
 
 
@@ -44,7 +44,7 @@ def each_back_end(request, monkeypatch):
 
 
 def is_routed(einsum=lib.einsum):
-    with mock.patch.object(einfold, "einsum", wraps=einfold.einsum) as spy:
+    with mock.patch("einfold.integrations.pyscf.einsum", wraps=einfold.einsum) as spy:
         assert_array_equal(einsum(PRODUCT, A, B), np.einsum(PRODUCT, A, B))
     return spy.called
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-import einfold
-
+from ..functions import contract
 from .link import Link
 from .route import Leg, Route
 
@@ -79,12 +78,12 @@ class Executor:
         if partial is None:
             return self._multiply(factors, c, self._beta, out)
         if c is not None:  # an epilogue reads one tensor
-            einfold.contract("...->...", c, None, partial, alpha=self._beta, out=partial)
+            contract("...->...", c, None, partial, alpha=self._beta, out=partial)
         return self._multiply(factors, partial, 1, out)
 
     def _multiply(self, factors: list[torch.Tensor], c: torch.Tensor | None, beta: Any, out: torch.Tensor) -> None:
         a, b = factors
-        einfold.contract(self._subscripts, a, b, c, beta=None if c is None else beta, out=out, **self._options)
+        contract(self._subscripts, a, b, c, beta=None if c is None else beta, out=out, **self._options)
 
     def _tiles(self, indices: range, shard: torch.Tensor | None = None) -> list[torch.Tensor]:
         return [

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-import einfold
-
 from ..frontend.call import host_has_threads
+from ..functions import einsum
 
 _ROUTED_KEYWORDS = frozenset({"out", "order", "optimize"})
 
@@ -72,6 +71,6 @@ def _einsum(subscripts: Any, tensors: tuple[Any, ...], options: dict[str, Any]) 
     arrays = map(np.asarray, tensors)  # reads h5py's datasets, and drops PySCF's tags
     before = host_has_threads.set(True)  # PySCF's OpenMP
     try:
-        return einfold.einsum(subscripts, *arrays, casting="same_kind", **options)
+        return einsum(subscripts, *arrays, casting="same_kind", **options)
     finally:
         host_has_threads.reset(before)

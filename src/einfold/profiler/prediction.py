@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from math import isfinite
 
-from .. import Spec, plan
+from ..arrays import Spec
 from ..cuda.gpu import floor_seconds
 from ..distributed import Schedule, buffer_layout
 from ..dtypes import DType
+from ..plans import plan
 from ..rounding import ceil_div
 from .case import Case
 
