@@ -8,7 +8,7 @@ from rich.console import Console
 
 from einfold import contract
 from einfold.cli import main
-from einfold.profiler import cpu_machine, cpu_peers, inputs, machine, suite
+from einfold.profiler import cpu_machine, cpu_peers, devices, inputs, suite
 from einfold.profiler.race import Result, Status
 from einfold.profiler.report import Report
 
@@ -191,7 +191,7 @@ def test_rows_survive_trouble_in_a_later_case(bench, scripted, monkeypatch, erro
     ],
 )
 def test_bad_input_is_one_line(bench, tmp_path, monkeypatch, capsys, flags, complaint):
-    monkeypatch.setattr(machine, "gpu_obstacle", lambda: "there is no GPU")
+    monkeypatch.setattr(devices, "gpu_obstacle", lambda: "there is no GPU")
     header = "suite,name,dtype,torch_us,cutensor_us\n"
     (tmp_path / "peers.csv").write_text(header)
     (tmp_path / "bad.csv").write_text(header + "mine,x,float32,0,1\n")

@@ -13,8 +13,8 @@ from einfold.profiler import cutensor_peer, torch_peer
 from einfold.profiler.case import Case
 from einfold.profiler.checking import Reference
 from einfold.profiler.cpu_machine import CpuMachine
+from einfold.profiler.devices import open_machine
 from einfold.profiler.inputs import random_inputs
-from einfold.profiler.machine import open_machine
 
 CASE = Case("x", "akb,ik->bia", {"a": 3, "b": 4, "i": 5, "k": 6}, dtypes.float32)
 VARIANTS = [

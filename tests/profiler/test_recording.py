@@ -19,8 +19,8 @@ from einfold.cli import main
 from einfold.frontend.listeners import listeners
 from einfold.problem import ROLES, size
 from einfold.profiler import call_log, suite
+from einfold.profiler.devices import open_machine
 from einfold.profiler.inputs import einfold_call, random_inputs
-from einfold.profiler.machine import open_machine
 from einfold.profiler.race import RaceOptions, race
 from einfold.profiler.scaling import shrink
 

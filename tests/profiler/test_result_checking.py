@@ -7,8 +7,8 @@ from einfold import Config, dtypes, testing
 from einfold.profiler import checking, suite
 from einfold.profiler.case import Case, dtype_named
 from einfold.profiler.checking import Reference
+from einfold.profiler.devices import open_machine
 from einfold.profiler.inputs import einfold_call, random_inputs
-from einfold.profiler.machine import open_machine
 from einfold.profiler.race import RaceOptions, Status, race
 
 LAYOUTS = {

@@ -12,7 +12,7 @@ from ..distributed import Schedule
 from ..profiler import plots, suite
 from ..profiler.bench import run_bench
 from ..profiler.case import Case
-from ..profiler.machine import open_machine
+from ..profiler.devices import open_machine
 from ..profiler.recorded import PEER, Recording
 from ..profiler.scaling import shrink
 

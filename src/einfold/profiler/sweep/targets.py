@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from ...cuda.gpu import KNOWN
-from ..machine import Machine, gpu_obstacle, open_machine
+from ..devices import gpu_obstacle, open_machine
+from ..machine import Machine
 from .space import words
 
 # The names in the Provider column.
