@@ -15,7 +15,7 @@ PEERS = Path(__file__).parents[2] / "benchmarks" / "h100-peers.csv"
 
 
 def test_floors_of_the_built_in_cases_are_those_recorded_with_the_peers():
-    recorded = suite.BUILT_IN.keys() - {"inference", "streaming"}
+    recorded = suite.BUILT_IN.keys() - {"fresh", "inference", "streaming"}
     cases = suite.select(recorded) + suite.select(["tccg"], dtypes=["bf16", "f64"])
     floors = {(case.suite, case.name, case.dtype.name): floor_seconds(case.problem) * 1e6 for case in cases}
     rows = [line.split(",") for line in PEERS.read_text().splitlines()[1:]]
