@@ -15,6 +15,15 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def parts(self) -> int:
+        """The real numbers in an element."""
+        return 2 if self.kind == "complex" else 1
+
+    @property
+    def part_size(self) -> int:
+        return self.size // self.parts
+
 
 bool_ = DType("bool", "bool", 1)
 int8 = DType("int8", "int", 1)
@@ -43,6 +52,10 @@ def is_inexact(dtype: DType) -> bool:
 
 def is_exact(dtype: DType) -> bool:
     return not is_inexact(dtype)
+
+
+def widest_float(dtype: DType) -> DType:
+    return complex128 if dtype.kind == "complex" else float64
 
 
 def is_fp8(dtype: DType) -> bool:

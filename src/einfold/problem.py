@@ -153,6 +153,11 @@ class Problem:
         """Merge modes that are adjacent in every tensor, except those labelled in `apart`."""
         return replace(self, m=fuse(self.m, apart), n=fuse(self.n, apart), k=fuse(self.k, apart), l=fuse(self.l, apart))
 
+    def sum_of_slices(self, partial: Mapping[Mode, Mode], slices: Mode, dtype: DType) -> Self:
+        """Adds partial results, which were written through the `partial` modes, and applies the epilogue."""
+        kept = tuple(mode._replace(a=partial[mode].d, b=0) for mode in self.kept)
+        return replace(self, m=kept, n=(), k=(slices,), l=(), a=Element(dtype), b=None, accumulator=dtype)
+
     def swapped(self) -> Self:
         """The same problem with A and B, and so M and N, exchanged."""
         if self.b is None:
@@ -179,6 +184,15 @@ def fuse(modes: Iterable[Mode], apart: Collection[str] = ()) -> Modes:
         else:
             merged.append(mode)
     return tuple(merged)
+
+
+def partial_modes(kept: Iterable[Mode], summed: Iterable[Mode]) -> dict[Mode, Mode]:
+    """Each mode as a slice of the sum sees it: with no epilogue, and a dense result in this order, innermost first."""
+    modes, stride = {mode: mode for mode in summed}, 1
+    for mode in kept:
+        modes[mode] = Mode(mode.label, mode.extent, mode.a, mode.b, d=stride)
+        stride *= mode.extent
+    return modes
 
 
 def alignment_of(address: int) -> int:

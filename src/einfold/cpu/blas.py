@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import DType, is_inexact
+from ..dtypes import is_inexact
 from ..problem import Mode, Problem, Role, size
 from ..rounding import ceil_div
 from .design import has_epilogue
@@ -41,7 +41,7 @@ def is_gemm(problem: Problem) -> bool:
 
 def _is_matrix(problem: Problem, role: Role) -> bool:
     element, dtype = problem.element(role), problem.accumulator
-    if not element or element.dtype != dtype or element.conjugate or element.alignment < _real_bytes(dtype):
+    if not element or element.dtype != dtype or element.conjugate or element.alignment < dtype.part_size:
         return False
     rows, columns = {"a": (problem.m, problem.k), "b": (problem.n, problem.k), "d": (problem.m, problem.n)}[role]
     if len(rows) > 1 or len(columns) > 1:
@@ -55,7 +55,7 @@ def _is_matrix(problem: Problem, role: Role) -> bool:
 
 def in_short_calls(problem: Problem) -> InBlas | None:
     """Cut the batch, and then the longer of M and N. None if that leaves them too short."""
-    work = problem.flops * _real_bytes(problem.accumulator)
+    work = problem.flops * problem.accumulator.part_size
     calls = max(ceil_div(work, CALL_FLOP_BYTES * thread_count()), ceil_div(problem.bytes, CALL_BYTES))
     batch = []
     for mode in problem.l:
@@ -70,10 +70,6 @@ def in_short_calls(problem: Problem) -> InBlas | None:
         if blocks[side] < LEAST_BLOCK:
             return None
     return InBlas(problem, (*batch, *blocks))
-
-
-def _real_bytes(dtype: DType) -> int:
-    return dtype.size // 2 if dtype.kind == "complex" else dtype.size
 
 
 class BlasRun:

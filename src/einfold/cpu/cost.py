@@ -148,7 +148,7 @@ class Model:
 def _arithmetic(design: Design) -> float:
     """The cycles of one step."""
     dtype, (rows, columns, depth, batch) = design.problem.accumulator, design.box
-    lanes, parts = design.target.lanes(dtype), 2 if dtype.kind == "complex" else 1
+    lanes, parts = design.target.lanes(dtype), dtype.parts
     per_product = parts * (1 if is_exact(dtype) else 0.5)
     if design.only_moves:
         return 0

@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ..problem import Element, Mode, Modes, Problem, size
+from ..problem import Element, Mode, Problem, partial_modes, size
 from .blas import InBlas, in_short_calls, is_gemm
 from .design import Design
 from .search import best_design
@@ -79,20 +79,9 @@ def _with_distinct_labels(problem: Problem) -> Problem:
 
 
 def _in_slices(design: Design, cycles: float) -> InKernels:
-    problem, partial = design.problem, Element(design.problem.accumulator)
-    strides, count = {}, 1
-    for mode in problem.kept:
-        strides[mode.label], count = count, count * mode.extent
-
-    def into_slice(modes: Modes) -> Modes:
-        return tuple(Mode(mode.label, mode.extent, mode.a, mode.b, d=strides[mode.label]) for mode in modes)
-
-    first = replace(problem, m=into_slice(problem.m), n=into_slice(problem.n), l=into_slice(problem.l))
-    kept = tuple(mode._replace(a=strides[mode.label], b=0) for mode in problem.kept)
-    second = replace(problem, m=kept, n=(), l=(), k=(Mode("slice", design.slices, a=count),), a=partial, b=None)
-    return InKernels(
-        replace(design, problem=first.plain(partial, problem.accumulator)),
-        cycles,
-        plan_problem(second, workspace_limit=0),
-        design.slices * count * problem.accumulator.size,
-    )
+    problem, dtype, count = design.problem, design.problem.accumulator, size(design.problem.kept)
+    modes = partial_modes(problem.kept, problem.k)
+    first = problem.with_modes(modes).plain(Element(dtype), dtype)
+    second = problem.sum_of_slices(modes, Mode("slice", design.slices, a=count), dtype)
+    then = plan_problem(second, workspace_limit=0)
+    return InKernels(replace(design, problem=first), cycles, then, design.slices * count * dtype.size)

@@ -49,7 +49,7 @@ class Target:
     def tile(self, dtype: DType) -> tuple[int, int]:
         """The micro-kernel's vectors of rows, and its columns. A complex column takes two sets of sums."""
         vectors, columns = (2, 6) if self.registers == 16 else (3, 8)
-        return vectors, columns // 2 if dtype.kind == "complex" else columns
+        return vectors, columns // dtype.parts
 
 
 @cache

@@ -49,5 +49,5 @@ def floor_seconds(problem: Problem) -> float:
 
 def peak_for(problem: Problem) -> float:
     dtypes = [element.dtype for element in (problem.a, problem.b) if element]
-    width = max(dtype.size // (2 if dtype.kind == "complex" else 1) for dtype in dtypes)
+    width = max(dtype.part_size for dtype in dtypes)
     return PEAK_TF32 if width == 4 and problem.tf32 else PEAK_BY_WIDTH[width]

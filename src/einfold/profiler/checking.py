@@ -28,7 +28,7 @@ class Reference:
         total = self._sum(inputs)
         if is_exact(accumulator):
             total = machine.convert(total, accumulator)  # it wraps
-        wide = dtypes.int64 if is_exact(scalar) else _wide(scalar)
+        wide = dtypes.int64 if is_exact(scalar) else dtypes.widest_float(scalar)
         epilogue = inputs._replace(operands=(), c=inputs.c if case.problem.c else None)
         epilogue = epilogue.mapped(lambda array: machine.convert(array, wide))
         total = epilogue.finish(case, machine.convert(total, wide))
@@ -43,13 +43,13 @@ class Reference:
     def _sum(self, inputs: Inputs) -> Array:
         machine, case = self._machine, self._case
         accumulator = case.problem.accumulator
-        total_dtype = dtypes.int64 if is_exact(accumulator) else _wide(accumulator)
+        total_dtype = dtypes.int64 if is_exact(accumulator) else dtypes.widest_float(accumulator)
         total = machine.full(case.shapes[-1], 0, total_dtype)
         for ranges in _pieces(case.terms, {label: range(extent) for label, extent in case.extents.items()}):
             *in_operands, in_result = (_index(term, ranges) for term in case.terms)
             parts = tuple(operand[index] for operand, index in zip(inputs.operands, in_operands, strict=True))
             # float64 holds a piece's sum of integers exactly.
-            factors = (machine.convert(part, _wide(accumulator)) for part in Inputs(parts).factors(case))
+            factors = (machine.convert(part, dtypes.widest_float(accumulator)) for part in Inputs(parts).factors(case))
             total[in_result] += machine.convert(machine.einsum(case.equation, *factors), total_dtype)
         return total
 
@@ -123,7 +123,7 @@ def _magnitude(machine: Machine, case: Case, inputs: Inputs) -> float:
         dtype = case.tensors[role][1]
         if not inputs.is_filled or role in SCALES:
             return INTEGER_LIMIT if is_exact(dtype) else 1, 0
-        wide = machine.convert(array, _wide(dtype))
+        wide = machine.convert(array, dtypes.widest_float(dtype))
         return float((abs(wide) ** 2).mean()) ** 0.5, float(abs(wide.mean()))
 
     sizes, means = zip(*map(spread, OPERANDS, inputs.operands), strict=True)
@@ -134,14 +134,6 @@ def _magnitude(machine: Machine, case: Case, inputs: Inputs) -> float:
 
 def _largest(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.name).max)  # type: ignore[no-untyped-call]
-
-
-def _wide(dtype: DType) -> DType:
-    return dtypes.complex128 if dtype.kind == "complex" else dtypes.float64
-
-
-def _epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.name).eps)  # type: ignore[no-untyped-call]
 
 
 def _pieces(terms: tuple[str, ...], ranges: Mapping[str, range]) -> Iterator[Mapping[str, range]]:

@@ -18,9 +18,7 @@ def floor_seconds(problem: Problem) -> float:
 
 def peak_for(problem: Problem) -> float:
     """A complex product is four real ones, and runs at the real rate. Integers are held to that of floats."""
-    accumulator = problem.accumulator
-    real = "float64" if accumulator.size == (16 if accumulator.kind == "complex" else 8) else "float32"
-    return gemm_rate(real)
+    return gemm_rate("float64" if problem.accumulator.part_size == 8 else "float32")
 
 
 @cache

@@ -9,7 +9,7 @@ from ...dtypes import DType
 from ..design import CHAINS
 from ..target import Target
 from .code import INT, Value, Variable
-from .numbers import elements, factors, join, multiply_add, parts, plus, vector_type
+from .numbers import elements, factors, join, multiply_add, plus, vector_type
 from .step import Step
 
 
@@ -19,7 +19,7 @@ class _Sum:
     def __init__(self, step: Step, dtype: DType, lanes: int, has_b: bool) -> None:
         self._dtype, self._zero = dtype, step.a.code.constant(0, vector_type(dtype, lanes))
         self._panels = [step.a, step.b] if has_b else [step.a]
-        self._totals = [Variable(self._zero) for _ in range(parts(dtype) if has_b else 1)]
+        self._totals = [Variable(self._zero) for _ in range(dtype.parts if has_b else 1)]
 
     def add(self, offset: Value, only: Value | None = None) -> None:
         terms = [(panel + offset).load(self._zero.type) for panel in self._panels]
@@ -55,7 +55,7 @@ def fold_terms(module: Any, target: Target, dtype: DType, has_b: bool) -> None:
     (code, step), lanes = Step.begin(module), target.lanes(dtype)
     pitch, depth = step.nest.a_pitch, step.block.depth
     whole = depth - depth % (CHAINS * lanes)
-    positions = [lane // parts(dtype) for lane in range(lanes * parts(dtype))]
+    positions = [lane // dtype.parts for lane in range(lanes * dtype.parts)]
     for row in code.range(0, step.block.rows):
         sums = [_Sum(step, dtype, lanes, has_b) for _ in range(CHAINS)]
         for k in code.range(0, whole, CHAINS * lanes):

@@ -10,7 +10,7 @@ from ...dtypes import DType
 from ..records import Places
 from ..target import Target
 from .code import Code, Record, Value, Variable
-from .numbers import broadcast, join, multiply_add, parts, plus, real_type, vector_type
+from .numbers import broadcast, join, multiply_add, plus, real_type, vector_type
 from .step import Step
 
 _FRACTION_BITS = 16
@@ -58,7 +58,7 @@ class _Tiles:
         """One product of the batch. A band of A stays in the core's cache while the groups of columns pass by it."""
         code, height, width = self._code, self._height, self._width
         band, column_count = self._step.nest.band, self._step.block.columns
-        least = 2 // parts(self._dtype)  # columns in the narrowest tile
+        least = 2 // self._dtype.parts  # columns in the narrowest tile
         for first in code.range(0, self._vector_count, band):
             last = (first + band).at_most(self._vector_count)
             for column in code.range(0, column_count, width):
@@ -90,7 +90,7 @@ class _Tiles:
     def _sums(self, a: list[Value], b: Value, columns: int) -> list[Value]:
         """The micro-kernel. It takes each part of a complex column as a real one."""
         code, dtype, real = self._code, self._dtype, real_type(self._dtype)
-        totals = [[Variable(self._zero) for _ in a] for _ in range(columns * parts(dtype))]
+        totals = [[Variable(self._zero) for _ in a] for _ in range(columns * dtype.parts)]
 
         def add_terms(k: Value) -> None:
             rows = [(row + k * (self._lanes * dtype.size)).load(self._zero.type) for row in a]
@@ -109,5 +109,5 @@ class _Tiles:
                     add_terms(k + offset)
         for k in code.range(done, self._depth):
             add_terms(k)
-        by_column = (totals[first : first + parts(dtype)] for first in range(0, len(totals), parts(dtype)))
+        by_column = (totals[first : first + dtype.parts] for first in range(0, len(totals), dtype.parts))
         return [join([part[vector].value for part in column]) for column in by_column for vector in range(len(a))]

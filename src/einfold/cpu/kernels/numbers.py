@@ -14,10 +14,6 @@ _FLOAT, _BYTE = ir.FloatType(), ir.IntType(8)
 _INFINITY = 0x7F800000
 
 
-def parts(dtype: DType) -> int:
-    return 2 if dtype.kind == "complex" else 1
-
-
 def real_type(dtype: DType) -> DType:
     return dtype if dtype.kind != "complex" else float32 if dtype == complex64 else float64
 
@@ -25,11 +21,11 @@ def real_type(dtype: DType) -> DType:
 def vector_type(dtype: DType, count: int) -> Any:
     """Floats of under 32 bits are held as integers."""
     lane = {float32: _FLOAT, float64: ir.DoubleType()}.get(real_type(dtype)) or ir.IntType(8 * dtype.size)
-    return ir.VectorType(lane, count * parts(dtype))
+    return ir.VectorType(lane, count * dtype.parts)
 
 
 def elements(x: Value, dtype: DType, indices: Iterable[int], then: Value | None = None) -> Value:
-    return x.take([index * parts(dtype) + part for index in indices for part in range(parts(dtype))], then)
+    return x.take([index * dtype.parts + part for index in indices for part in range(dtype.parts)], then)
 
 
 def broadcast(address: Value, dtype: DType, count: int) -> Value:
@@ -49,7 +45,7 @@ def multiply_add(x: Value, y: Value, total: Value, dtype: DType) -> Value:
 
 def factors(y: Value, dtype: DType) -> list[Value]:
     """What to multiply by, lane by lane, in a product with y: itself, or each of its parts twice over."""
-    return [y.take([lane & ~1 | part for lane in range(len(y))]) for part in (0, 1)] if parts(dtype) == 2 else [y]
+    return [y.take([lane & ~1 | part for lane in range(len(y))]) for part in (0, 1)] if dtype.parts == 2 else [y]
 
 
 def join(products: list[Value]) -> Value:
@@ -86,7 +82,7 @@ def convert(x: Value, source: DType, to: DType, target: Target) -> Value:
         return convert(_widened(x, source, target), float32, to, target)
     if to.kind == "bool":
         is_set = x.differs(0).cast("zext", _BYTE)
-        return is_set.take(range(0, len(x), 2)) | is_set.take(range(1, len(x), 2)) if parts(source) == 2 else is_set
+        return is_set.take(range(0, len(x), 2)) | is_set.take(range(1, len(x), 2)) if source.parts == 2 else is_set
     if source.kind == "complex":
         kept = x if to.kind == "complex" else x.take(range(0, len(x), 2))
         return convert(kept, real_type(source), real_type(to), target)

@@ -35,7 +35,7 @@ class WarpFamily(Family):
 
     def cycles(self, rows: int, columns: int, depth: int) -> float:
         warp_columns = self.column_step(rows, columns) // 8
-        real_products = (2 if self.a.dtype.kind == "complex" else 1) * (2 if self.b.dtype.kind == "complex" else 1)
+        real_products = self.a.dtype.parts * self.b.dtype.parts
         read_a, read_b = rows * warp_columns, columns * 8 // warp_columns
         shared_reads = (read_a * self.a.dtype.size + read_b * self.b.dtype.size) / 128
         cycles = max(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...config import Config, Reduction
 from ...dtypes import DType
-from ...problem import Element, Mode, Problem, size
+from ...problem import Element, Mode, Problem, partial_modes, size
 from ...rounding import ceil_div, round_up
 from ..choice import Choice
 from ..gpu import BANDWIDTH, Gpu
@@ -164,12 +164,7 @@ class Split(NamedTuple):
     # The parallel reduction is two problems. Its partial results are dense and in D's order, so both are coalesced.
 
     def partial_modes(self) -> dict[Mode, Mode]:
-        """Each of the problem's modes as the first pass sees it."""
-        modes, stride = {mode: mode for mode in self.problem.k}, 1
-        for mode in by_stride(self.problem.kept, "d"):
-            modes[mode] = Mode(mode.label, mode.extent, mode.a, mode.b, d=stride)
-            stride *= mode.extent
-        return modes
+        return partial_modes(by_stride(self.problem.kept, "d"), self.problem.k)
 
     def first_pass(self) -> Problem:
         if self.reduction != "parallel":
@@ -177,10 +172,5 @@ class Split(NamedTuple):
         return self.problem.with_modes(self.partial_modes()).plain(Element(self.sum), self.sum)
 
     def second_pass(self) -> Problem:
-        partial = self.partial_modes()
-        kept = tuple(mode._replace(a=partial[mode].d, b=0) for mode in self.problem.kept)
         slices = Mode("", self.slices, a=self.slice_bytes // self.sum.size)
-        summed = replace(
-            self.problem, m=kept, n=(), k=(slices,), l=(), a=Element(self.sum), b=None, accumulator=self.sum
-        )
-        return summed.fused()
+        return self.problem.sum_of_slices(self.partial_modes(), slices, self.sum).fused()

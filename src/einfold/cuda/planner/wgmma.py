@@ -33,19 +33,15 @@ _FEWEST_TERMS_TO_SPLIT = 128
 class Wgmma(Family):
     promotes: bool = False
 
-    @property
-    def _parts(self) -> int:
-        return 2 if self.sum.kind == "complex" else 1
-
     def is_wide(self, rows: int, columns: int) -> bool:
-        return columns > 192 or (rows // 128 + self.promotes) * columns * self._parts // 2 > 128
+        return columns > 192 or (rows // 128 + self.promotes) * columns * self.sum.parts // 2 > 128
 
     def column_step(self, rows: int, columns: int) -> int:
         return 8
 
     def cycles(self, rows: int, columns: int, depth: int) -> float:
-        columns *= self._parts
-        products = depth * self.a.dtype.size // _STEP_BYTES * self._parts * (6 if self.splits_operands else 1)
+        columns *= self.sum.parts
+        products = depth * self.a.dtype.size // _STEP_BYTES * self.sum.parts * (6 if self.splits_operands else 1)
         each = rates.WGMMA_PER_INSTRUCTION + columns * rates.WGMMA_PER_COLUMN
         return rows // 64 * (products * each + self.promotes * columns * rates.PROMOTION_DRAG)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from .digits import Digit, take_first
 from .shape import Shape, Tensor
-from .staging import Layout
+from .staging import Share
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Copy:
     overlaps: dict[int, int]  # in marks, by the box's axis
 
     @classmethod
-    def of(cls, shape: Shape, tensor: Tensor, layout: Layout, most_threads: int) -> "Copy":
+    def of(cls, shape: Shape, tensor: Tensor, layout: Share, most_threads: int) -> "Copy":
         word, runs = shape.word_bytes(tensor), _runs(shape, tensor, layout)
         if (width := word // tensor.element_size) > 1:
             runs[0] = _Run(runs[0].axis, runs[0].length // width, runs[0].overlap // width, word, word)
@@ -49,7 +49,7 @@ class Copy:
         return cls(word, threads, steps, strides, guards, overlaps)
 
 
-def _runs(shape: Shape, tensor: Tensor, layout: Layout) -> list[_Run]:
+def _runs(shape: Shape, tensor: Tensor, layout: Share) -> list[_Run]:
     runs: list[_Run] = []
     for axis in tensor.axes:
         if shape.tiles[axis] == 1:

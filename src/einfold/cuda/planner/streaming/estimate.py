@@ -16,11 +16,10 @@ _LATENCY_SECONDS = 1e-6
 def term_instructions(problem: Problem) -> int:
     """The issue slots that one term of a sum takes. 64-bit floats and all integers multiply at half rate."""
     sum_type = problem.accumulator
-    parts = 2 if sum_type.kind == "complex" else 1
     if problem.b is None:
-        return parts
+        return sum_type.parts
     if is_inexact(sum_type):
-        return parts * sum_type.size // 4
+        return sum_type.parts * sum_type.size // 4
     return 6 if sum_type.size == 8 else 2
 
 

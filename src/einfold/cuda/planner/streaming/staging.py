@@ -13,7 +13,7 @@ from .shape import Shape, Tensor
 
 
 @dataclass(frozen=True)
-class Layout:
+class Share:
     """A tensor's share of a box, in the tensor's own order."""
 
     strides: tuple[int, ...]  # in bytes, by axis
@@ -30,7 +30,7 @@ class Staging:
     columns: list[Digit]
     threads: list[Digit]
     steps: list[Digit]
-    layouts: Mapping[Role, Layout]
+    layouts: Mapping[Role, Share]
     terms: int
 
     @classmethod
@@ -95,7 +95,7 @@ def _orders(shape: Shape, kept: int) -> Iterator[list[Digit]]:
     yield [*first, *rest.values()]
 
 
-def _layout(shape: Shape, tensor: Tensor, threads: Sequence[Digit]) -> Layout:
+def _layout(shape: Shape, tensor: Tensor, threads: Sequence[Digit]) -> Share:
     """From the inside out, each axis that a warp spans takes the padding that spreads the warp best."""
     lanes = banks.lanes_per_phase(tensor.element_size)
     spanned = [
@@ -114,4 +114,4 @@ def _layout(shape: Shape, tensor: Tensor, threads: Sequence[Digit]) -> Layout:
             worst, dense = min((conflicts(axis, dense + pad), dense + pad) for pad in (0, *pads))
         strides[axis] = dense
         dense *= shape.tiles[axis]
-    return Layout(tuple(strides), dense, worst * WARP // lanes)
+    return Share(tuple(strides), dense, worst * WARP // lanes)
