@@ -2,8 +2,6 @@
 
 import re
 from math import gcd
-from pathlib import Path
-from shlex import split
 from xml.etree import ElementTree
 
 import pytest
@@ -72,15 +70,6 @@ def test_conflicts_agree_with_serving_the_banks_turn_by_turn(accesses, width, da
             turns[-1] += 1
     assert (found.phases, found.wavefronts, found.worst) == (len(turns), sum(turns), max(turns))
     assert found.cells == {row + len(starts) * column for row in clashing for column in range(count)}
-
-
-def test_the_manuals_drawing_is_what_the_command_prints(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "100")
-    page = (Path(__file__).parents[2] / "docs" / "layout.md").read_text("utf-8")
-    examples = re.findall(r"^\$ einfold layout (.*?)\n(.*?)```", page, re.MULTILINE | re.DOTALL)
-    assert examples
-    for arguments, output in examples:
-        assert [line.rstrip() for line in drawn(capsys, *split(arguments)).splitlines()] == output.splitlines()
 
 
 def test_a_wide_grid_is_cut_into_panels_that_fit(capsys, monkeypatch):

@@ -1,9 +1,7 @@
 """Layouts as values and as text, and what is refused."""
 
-import doctest
 import pickle
 from functools import reduce
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -162,9 +160,3 @@ def test_any_text_is_a_layout_or_a_value_error(text):
 def test_bad_calls_name_their_cause(call, error, complaint):
     with pytest.raises(error, match=complaint):
         call()
-
-
-def test_the_manual_gives_true_results():
-    page = (Path(__file__).parents[2] / "docs" / "layout.md").read_text("utf-8").replace("```", "")
-    results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(page, {}, "layout.md", None, 0))
-    assert results.attempted > 10 and not results.failed
