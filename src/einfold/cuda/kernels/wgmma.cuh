@@ -76,6 +76,9 @@ template <class Sum_, class TileA, class TileB> struct Wgmma : WarpgroupProducts
   DEVICE static void run(Sums& sums, const WgmmaParams& p, const Tensors&, const Scheduler& scheduler, const Work& work,
                          Ring& stages, u32 warp) {
     u32 my_rows = warp / 4 * Base::ROW_BLOCKS * p.a.next_64_rows;
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+    clear(sums), pin(sums);  // these compilers run the wgmmas one at a time if the sums start out undefined
+#endif
 #pragma unroll 1
     for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
       u32 stage = Base::template acquire<GATHERED>(stages);
@@ -91,6 +94,10 @@ template <class Sum_, class TileA, class TileB> struct Wgmma : WarpgroupProducts
     }
     ptx::wgmma_wait<0>();
     Base::release(stages.previous_empty(), scheduler);
+    pin(sums);
+  }
+
+  template <class Sums> DEVICE static void pin(Sums& sums) {
 #pragma unroll
     for (auto& blocks : sums) for_each_sum<Base::COLUMN_BLOCKS>([&](int j, int v) { ptx::pin(blocks[j][v]); });
   }
