@@ -9,7 +9,6 @@ import tomllib
 
 import pytest
 from installing import ROOT, TOUR, run
-from packaging.requirements import Requirement
 
 PYTHONS = os.environ.get("EINFOLD_PYTHONS", "").split()
 UV = sys.executable, "-m", "uv"
@@ -42,10 +41,10 @@ def built(tmp_path_factory):
 
 
 def lowest(extra=None):
-    """Each requirement of the package, or of an extra, pinned to its lower bound."""
+    """uv's arguments for the lowest versions that the package, or an extra, admits."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    requirements = map(Requirement, project["optional-dependencies"][extra] if extra else project["dependencies"])
-    return [f"{x.name}=={bound.version}" for x in requirements for bound in x.specifier if bound.operator == ">="]
+    requirements = project["optional-dependencies"][extra] if extra else project["dependencies"]
+    return ["--resolution=lowest-direct", *requirements]
 
 
 @pytest.mark.parametrize("python", PYTHONS)
