@@ -44,6 +44,8 @@ def compile_source(source: str, architecture: str, *extra_options: str) -> tuple
         log = bytearray(call(nvrtc.nvrtcGetProgramLogSize, program))
         call(nvrtc.nvrtcGetProgramLog, program, log)
         report = log.decode(errors="replace").rstrip("\0")
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION and "--gpu-architecture" in report:
+            raise CudaError("NVRTC {}.{} is too old for a GPU of {}.".format(*nvrtc_version(), architecture))
         if status:
             raise CudaError(f"NVRTC could not compile a kernel for {architecture}:\n{report}\n{source}")
         cubin = bytearray(call(nvrtc.nvrtcGetCUBINSize, program))

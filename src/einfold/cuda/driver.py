@@ -15,6 +15,8 @@ from .swizzles import SWIZZLES
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}
 _PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+_OLDEST_DRIVER = 12, 1  # the first to launch with more than 4 KB of parameters
+_LEGACY_STREAM = 1  # the array libraries' stream 0, which cuda-bindings can be set to take for each thread's own
 
 
 @once
@@ -37,6 +39,15 @@ def driver_version() -> tuple[int, int]:
     return major, rest // 10
 
 
+def _require_versions() -> None:
+    """A driver loads the code of any compiler up to its own major version."""
+    driver, nvrtc = driver_version(), compiler.nvrtc_version()
+    if driver < (needed := max(_OLDEST_DRIVER, (nvrtc[0], 0))):
+        versions = "The driver is of CUDA {}.{}, but einfold with NVRTC {}.{} needs {}.{} or later."
+        advice = "Update the driver." if driver < _OLDEST_DRIVER else bindings.INSTALL_ADVICE
+        raise CudaError(f"{versions.format(*driver, *nvrtc, *needed)} {advice}")
+
+
 @once
 def open_device(index: int) -> "Device":
     return Device(index)
@@ -55,7 +66,9 @@ class Device:
 
     def __init__(self, index: int) -> None:
         cu = self._cu = _driver()
-        handle = call(cu.cuDeviceGet, index)
+        if index >= device_count():
+            raise CudaError(f"There is no cuda:{index}: the number of GPUs is {device_count()}.")
+        handle = self._handle = call(cu.cuDeviceGet, index)
 
         def attribute(name: str) -> int:
             which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -74,15 +87,23 @@ class Device:
         self._functions: dict[str, Any] = {}
 
     def is_current(self) -> bool:
-        return int(self._cu.cuCtxGetCurrent()[1]) == self._context_id
+        status, context = self._cu.cuCtxGetCurrent()
+        return not status and int(context) == self._context_id  # `current` reports a failure
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        self._refuse_another_context()
         call(self._cu.cuCtxPushCurrent, self._context)
         try:
             yield
         finally:
             call(self._cu.cuCtxPopCurrent)
+
+    def _refuse_another_context(self) -> None:
+        """The array libraries would use it, and its memory and default stream are not the primary context's."""
+        is_foreign = int(call(self._cu.cuCtxGetCurrent)) not in (0, self._context_id)
+        if is_foreign and int(call(self._cu.cuCtxGetDevice)) == int(self._handle):
+            raise CudaError("einfold runs in a GPU's primary context, but another context of that GPU is current.")
 
     @contextmanager
     def _beside_captures(self) -> Iterator[None]:
@@ -96,6 +117,7 @@ class Device:
 
     def load(self, source: str) -> Any:
         if source not in self._functions:
+            _require_versions()
             self._functions[source] = self._function_in(compiler.binary(source, self.gpu.architecture))
         return self._functions[source]
 
@@ -109,6 +131,7 @@ class Device:
 
     def cluster_limits(self) -> ClusterLimits:
         """From sm_90 on. The driver tells them only of a kernel, so this compiles an empty one."""
+        _require_versions()
         cu, source = self._cu, f'extern "C" __global__ void {compiler.ENTRY_POINT.decode()}() {{}}'
         function = self._function_in(compiler.compile_source(source, self.gpu.architecture)[0])
 
@@ -176,7 +199,7 @@ class Device:
         def submit(stream: int) -> None:
             nonlocal last_stream
             if stream != last_stream:
-                config.hStream = last_stream = stream
+                config.hStream, last_stream = stream or _LEGACY_STREAM, stream
             if status := launch_kernel(config, function, ctypes.addressof(arguments), 0)[0]:
                 raise failure(launch_kernel, status)
 
@@ -184,8 +207,8 @@ class Device:
 
     def fill(self, address: int, value: bytes, count: int, stream: int) -> None:
         memset = getattr(self._cu, f"cuMemsetD{8 * len(value)}Async")
-        call(memset, address, int.from_bytes(value, "little"), count, stream)
+        call(memset, address, int.from_bytes(value, "little"), count, stream or _LEGACY_STREAM)
 
     def wait(self, stream: int) -> None:
         with self.current():
-            call(self._cu.cuStreamSynchronize, stream)
+            call(self._cu.cuStreamSynchronize, stream or _LEGACY_STREAM)
