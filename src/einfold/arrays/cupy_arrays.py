@@ -11,7 +11,7 @@ import numpy as np
 
 from ..problem import MAX_ALIGNMENT, alignment_of
 from .dtype_names import dtype_of, numpy_dtype
-from .library import ALIGNMENTS, Array, Library, Operand, is_stream_handle, out_of_memory
+from .library import ALIGNMENTS, Array, Library, Operand, is_stream_handle, out_of_memory, require_whole_elements
 from .spec import Spec, device_index
 
 _TF32 = 7  # COMPUTE_TYPE_TF32
@@ -36,8 +36,9 @@ class CuPy(Library):
     def adopt(self, array: Array) -> Array:
         size = dtype_of(array.dtype).size
         steps = [stride for extent, stride in zip(array.shape, array.strides, strict=True) if extent > 1]
-        if not array.dtype.isnative or any(offset % size for offset in (array.data.ptr, *steps)):
-            raise ValueError(f"A GPU reads {array.dtype} only in its own byte order and at multiples of {size} bytes.")
+        if not array.dtype.isnative:
+            raise ValueError(f"A GPU reads {array.dtype} only in its own byte order.")
+        require_whole_elements(array.dtype, size, array.data.ptr, *steps)
         return array
 
     def describe(self, array: Array) -> Operand:

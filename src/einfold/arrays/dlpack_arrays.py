@@ -5,9 +5,9 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from ..problem import alignment_of
+from ..problem import MAX_ALIGNMENT, alignment_of
 from .dlpack import LEGACY_STREAM, Borrowed, borrow
-from .library import Array, Library, Operand
+from .library import Array, Library, Operand, require_whole_elements
 from .spec import Spec
 
 
@@ -25,9 +25,11 @@ class DLPack(Library):
 
     def adopt(self, array: Array) -> Array:
         borrowed = borrow(array)
-        size = borrowed.spec.dtype.size
-        if borrowed.device != "cpu" and borrowed.address % size:
-            raise ValueError(f"A GPU reads {borrowed.spec.dtype} only at multiples of {size} bytes.")
+        spec = borrowed.spec
+        if spec.size and not borrowed.tensor.data:
+            raise TypeError(f"This {type(array).__name__} has no memory of its own to read.")
+        if borrowed.device != "cpu":
+            require_whole_elements(spec.dtype, spec.dtype.size, borrowed.address)
         self._makers[borrowed.device] = _maker(borrowed)
         return borrowed
 
@@ -50,20 +52,32 @@ class DLPack(Library):
             if (dtype := getattr(namespace, spec.dtype.name, None)) is None:
                 raise TypeError(f"The {name} is {spec.dtype}, which {namespace.__name__} does not have.")
             made = borrow(namespace.empty(spec.shape, dtype=dtype, device=device))
-            if not (made.is_writeable and made.spec.dtype == spec.dtype and made.spec.has_strides(spec.strides)):
-                raise TypeError(f"{namespace.__name__}.empty did not make a writeable {spec.dtype} array in C order.")
+            if not _can_hold(made, spec):
+                raise TypeError(
+                    f"{namespace.__name__}.empty did not make a writeable {spec.dtype} array on {spec.device}, "
+                    f"in C order and aligned to {MAX_ALIGNMENT} bytes."
+                )
             return made
 
         return allocate
 
     def permute(self, array: Array, axes: Sequence[int]) -> Array:
-        namespace, _ = _maker(borrow(array))
+        namespace, _ = _maker(borrowed := borrow(array))
         if hasattr(namespace, "permute_dims"):
             return namespace.permute_dims(namespace.from_dlpack(array), tuple(axes))
+        if min(borrowed.spec.strides, default=0) < 0:  # some versions of torch abort the process
+            raise ValueError("The view would be a torch tensor, which cannot have a negative stride.")
         return namespace.from_dlpack(array).permute(axes)
 
     def stream_reader(self, device: str) -> Callable[[], int]:
         return lambda: LEGACY_STREAM
+
+
+def _can_hold(made: Borrowed, spec: Spec) -> bool:
+    found = made.spec
+    is_alike = (found.shape, found.dtype, found.device) == (spec.shape, spec.dtype, spec.device)
+    is_aligned = not spec.size or made.address % MAX_ALIGNMENT == 0
+    return made.is_writeable and is_alike and is_aligned and found.has_strides(spec.strides)
 
 
 def _maker(borrowed: Borrowed) -> tuple[Any, Any]:

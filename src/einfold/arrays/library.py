@@ -93,7 +93,13 @@ class Library(ABC):
 
 
 def is_stream_handle(stream: Any) -> bool:
-    return isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0
+    return isinstance(stream, int) and not isinstance(stream, bool) and 0 <= stream < 2**64
+
+
+def require_whole_elements(dtype: object, size: int, *offsets: int) -> None:
+    """A GPU faults on an element that is not aligned, and the whole process then loses CUDA."""
+    if any(offset % size for offset in offsets):
+        raise ValueError(f"A GPU reads {dtype} only at multiples of {size} bytes.")
 
 
 def out_of_memory(spec: Spec, name: str, free: int, cause: Exception) -> MemoryError:

@@ -108,7 +108,7 @@ def _integers(name: str, values: Any) -> tuple[int, ...]:
 
 def _device_name(device: Any) -> str:
     name = str(device).lower()
-    if re.fullmatch(r"cpu|cuda:\d+", name):
+    if re.fullmatch(r"cpu|cuda:(0|[1-9][0-9]{0,3})", name):
         return name
     if name == "cuda":
         return "cuda:0"

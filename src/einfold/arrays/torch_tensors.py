@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from ..problem import MAX_ALIGNMENT, alignment_of
-from .library import ALIGNMENTS, Array, Library, Operand, is_stream_handle, out_of_memory
+from .library import ALIGNMENTS, Array, Library, Operand, is_stream_handle, out_of_memory, require_whole_elements
 from .spec import Spec
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -70,6 +70,8 @@ class Torch(Library):
     def adopt(self, array: Array) -> Array:
         if not can_run_directly([array]) or (array.numel() and not array.data_ptr()):
             raise TypeError(f"This {type(array).__name__} has no memory of its own to read.")
+        if array.is_cuda:  # its memory may be another library's
+            require_whole_elements(array.dtype, array.element_size(), array.data_ptr())
         return array
 
     def describe(self, array: Array) -> Operand:
