@@ -1,0 +1,111 @@
+"""What is asked of each kernel family. Kinds take the recipes in turn, so a short run meets them all."""
+
+from typing import NamedTuple
+
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+HALVES = ("bfloat16", "float16")
+SINGLES = ("float32", "complex64")
+DOUBLES = ("float64", "complex128")
+BYTES = ("int8", "uint8")
+WIDE_INTEGERS = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
+INTEGERS = BYTES + WIDE_INTEGERS
+DTYPES = ("bool", *INTEGERS, *FP8, *HALVES, *SINGLES, *DOUBLES)
+
+
+def alike(*dtypes):
+    return [(dtype, dtype) for dtype in dtypes]
+
+
+def pairs(*dtypes):
+    return [(a, b) for a in dtypes for b in dtypes]
+
+
+def alone(*dtypes):
+    return [(dtype,) for dtype in dtypes]
+
+
+class Sizes(NamedTuple):
+    """The range of each group's typical size. A group of size 1 has no labels."""
+
+    m: tuple[int, int]
+    n: tuple[int, int]
+    k: tuple[int, int]
+    l: tuple[int, int] = (1, 1)
+
+
+MATRIX = Sizes((40, 400), (20, 300), (16, 300), (1, 3))
+ROOMY = Sizes((200, 600), (100, 400), (100, 400), (1, 2))  # smaller ones go to the general kernel, unless forced
+DEEP = Sizes((20, 150), (8, 100), (400, 2500), (1, 2))
+PIECES = Sizes((60, 300), (30, 200), (220, 600), (1, 2))  # shorter sums are not split into bfloat16 pieces
+BATCH = Sizes((12, 40), (8, 32), (16, 100), (140, 300))  # more tiles than an H100 has multiprocessors
+LARGE = Sizes((900, 1500), (600, 900), (60, 200))
+SKINNY = Sizes((1000, 20_000), (1, 6), (1, 8), (1, 3))
+LONG = Sizes((1, 40), (1, 3), (500, 8000), (1, 3))
+ELEMENTWISE = Sizes((1, 30), (1, 10), (1, 1), (30, 1000))
+TINY = Sizes((1, 20), (1, 20), (1, 30), (1, 6))
+PERMUTE = Sizes((500, 100_000), (1, 1), (1, 1))
+SUM = Sizes((1, 300), (1, 1), (8, 1000))
+
+
+class Recipe(NamedTuple):
+    operands: list[tuple[str, ...]]
+    sizes: Sizes
+    family: str | None = None
+    tiles: list[tuple[int, int, int]] | None = None
+    precision: str = "highest"
+
+
+def _tiles(shapes, depths):
+    return [(*shape, depth) for shape in shapes for depth in depths]
+
+
+_NARROW = [(128, 128), (128, 96), (128, 64), (128, 24), (128, 8), (256, 64), (256, 128), (64, 128)]
+_WGMMA = [*_NARROW, (128, 256), (128, 224), (128, 192), (128, 160), (512, 16)]
+_WARP = [(128, 64), (128, 56), (128, 32), (128, 8), (256, 16), (64, 64), (64, 96), (64, 16)]
+_WIDE_WARP = [*_WARP, (128, 128), (128, 96), (256, 48)]
+
+_HALF_WGMMA = alike(*HALVES), "wgmma", _tiles(_WGMMA, (64, 64, 32, 48, 96))
+_HALF_AND_BYTE = [(half, byte) for half in HALVES for byte in ("int8", *FP8)] + [("int8", "bfloat16")]
+_DOUBLE_MMA = alike("float64"), "mma.sync", _tiles(_WIDE_WARP, (16, 32))
+_FMA = alike(*WIDE_INTEGERS, "float32", "complex64"), "fma", _tiles(_WARP, (16, 32))
+
+
+def _forced(choices, sizes):
+    operands, family, tiles = choices
+    return Recipe(operands, sizes, family, tiles)
+
+
+RECIPES = (
+    _forced(_HALF_WGMMA, MATRIX),
+    _forced(_DOUBLE_MMA, MATRIX),
+    Recipe(alike(*DTYPES), SKINNY, "streaming"),
+    Recipe(pairs(*DTYPES), TINY, "general"),
+    Recipe(alike("float32"), PIECES, "wgmma", _tiles([(128, 128), (128, 96), (128, 64)], [32])),
+    _forced(_FMA, MATRIX),
+    Recipe(alike(*DTYPES), LONG, "streaming"),
+    Recipe(alike(*HALVES), ROOMY),
+    Recipe(pairs(*FP8), MATRIX, "wgmma", _tiles(_NARROW, (128, 64))),
+    Recipe(alone(*DTYPES), PERMUTE, "streaming"),
+    _forced(_HALF_WGMMA, DEEP),
+    Recipe(pairs(*SINGLES, *DOUBLES), MATRIX, "mma.sync", _tiles(_WARP, (16,))),
+    Recipe(pairs(*DTYPES), TINY),
+    Recipe(pairs(*BYTES), MATRIX, "wgmma", _tiles(_WGMMA, (128, 64))),
+    Recipe(alike("complex64"), PIECES, "wgmma", _tiles([(128, 64), (128, 32)], [16])),
+    Recipe(alike(*DTYPES), LONG, "general"),
+    _forced(_HALF_WGMMA, BATCH),
+    Recipe(alike(*SINGLES, *DOUBLES), ROOMY),
+    Recipe(alike("float32"), MATRIX, "wgmma", _tiles(_WGMMA, (32,)), "high"),
+    Recipe(pairs(*DTYPES), ELEMENTWISE, "streaming"),
+    _forced(_DOUBLE_MMA, DEEP),
+    Recipe(alike(*HALVES), MATRIX, "mma.sync", _tiles(_WIDE_WARP, (64, 32))),
+    Recipe(alone(*DTYPES), SUM, "streaming"),
+    Recipe(_HALF_AND_BYTE, MATRIX, "wgmma", _tiles(_NARROW, (64,))),
+    Recipe(pairs(*DTYPES), ROOMY),
+    _forced(_DOUBLE_MMA, BATCH),
+    Recipe(pairs(*DTYPES), SKINNY, "streaming"),
+    Recipe(alike(*SINGLES), MATRIX, "mma.sync", _tiles(_WARP, (16, 32)), "high"),
+    Recipe(alike(*HALVES, "float32", "int8"), DEEP),
+    _forced(_FMA, DEEP),
+    Recipe(pairs(*DTYPES), LONG),
+    Recipe(alike("bfloat16", "float32"), LARGE),
+)

@@ -1,0 +1,177 @@
+"""A small sample of the stress run, and proof that its checks can fail."""
+
+import time
+from functools import cache as once
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+import einfold
+from einfold.config import REDUCTIONS
+from einfold.cuda.choice import KERNELS
+
+from . import sanitizers, workers
+from .cases import CASES_A_KIND, CASES_A_PROBLEM, Case
+from .checking import Job, check
+from .recipes import RECIPES
+from .tally import Tally
+
+CPU = Job("cpu")
+ENDLESS = range(10**9)
+
+
+def one_of_each_kind(kinds):
+    return range(0, kinds * (CASES_A_KIND + 1), CASES_A_KIND + 1)
+
+
+def assert_passed(tally, cases):
+    assert not tally.failed, "\n".join(tally.reports)
+    assert tally.passed == cases
+
+
+def total(tallies):
+    whole = Tally()
+    for tally in tallies:
+        whole.add(tally)
+    return whole
+
+
+def test_a_sample_on_the_cpu():
+    assert_passed(check(CPU, one_of_each_kind(2 * len(RECIPES))), 2 * len(RECIPES))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", range(7))  # their recipes force each family
+def test_a_sample_on_the_gpu(kind):
+    start = kind * CASES_A_KIND
+    assert_passed(check(Job("cuda", apart=kind == 0), range(start, start + CASES_A_PROBLEM)), CASES_A_PROBLEM)
+
+
+def test_a_problem_on_the_emulator():
+    tally = check(Job("emulator", apart=True), range(3))
+    assert_passed(tally, 3)
+    assert tally.features["family", "wgmma"] == 3
+
+
+def test_the_first_kinds_reach_every_family_reduction_and_pass():
+    features = check(Job("plans"), one_of_each_kind(3 * len(RECIPES))).features
+
+    def reached(topic):
+        return {value for each, value in features if each == topic}
+
+    assert reached("family") == set(KERNELS)
+    assert {value.split()[1] for value in reached("reduction")} >= set(REDUCTIONS)
+    assert reached("pass") >= {"packed A", "packed B", "copied result", "bfloat16 pieces", "copy to out"}
+    assert reached("out") >= {"apart", "is c", "laid over c", "laid over a", "laid over b"}
+
+
+def test_racecheck_can_take_the_tiled_kernel_apart_from_the_others():
+    tiled, others = (check(Job("plans", tiled=each), one_of_each_kind(4)) for each in (True, False))
+    assert (tiled.kinds, others.kinds) == ({0, 1}, {2, 3})
+
+
+def test_a_case_depends_only_on_the_seed_and_its_number():
+    def essence(seed, number):
+        case = Case(seed, number)
+        return str(case), [buffer.tobytes() for buffer in case.buffers().values()]
+
+    first = essence(0, 1234)
+    assert all(essence(*other) != first for other in [(0, 1235), (1, 1234), (0, 99)])
+    assert essence(0, 1234) == first
+
+
+@once
+def case_with_everything():
+    """Its float `out` has gaps, and on a CPU it needs a workspace."""
+    for number in count(0, CASES_A_KIND + 1):
+        case = Case(0, number)
+        out = case.problem.kind.layouts["out"]
+        may_suit = out.step > 1 and "float" in out.dtype and case.overlap in ("laid over a", "laid over b")
+        if may_suit and check(CPU, [number]).features["workspace", "guarded"]:
+            return number
+
+
+def flip(tensor, byte):
+    """Changes one bit, so many bytes from the tensor's start."""
+    memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    memory[tensor.storage_offset() * tensor.itemsize + byte] ^= 0x40
+
+
+def last_byte(tensor):
+    return (np.dot(np.subtract(tensor.shape, 1), tensor.stride()) + 1) * tensor.itemsize - 1
+
+
+PLANTS = {
+    "an element": ("wrong result: 1 of", lambda call: flip(call["out"], last_byte(call["out"]))),
+    "a gap in out": ("stray write: 1 bytes", lambda call: flip(call["out"], call["out"].itemsize)),
+    "before out": ("stray write: 1 bytes", lambda call: flip(call["out"], -1)),
+    "after out": ("stray write: 1 bytes", lambda call: flip(call["out"], last_byte(call["out"]) + 1)),
+    "an input": ("stray write: 1 bytes", lambda call: flip(call["apart"], 0)),
+    "before the workspace": ("outside the workspace", lambda call: flip(call["workspace"], -1)),
+    "after the workspace": ("outside the workspace", lambda call: flip(call["workspace"], len(call["workspace"]))),
+    "an exception": ("ZeroDivisionError", lambda call: 1 / 0),
+}
+
+
+@pytest.mark.parametrize(("complaint", "plant"), PLANTS.values(), ids=PLANTS)
+def test_a_planted_fault_is_found_and_can_be_replayed(monkeypatch, complaint, plant):
+    number, contract = case_with_everything(), einfold.contract
+
+    def faulty(equation, a, b, **keywords):
+        contract(equation, a, b, **keywords)
+        plant(keywords | {"apart": b if Case(0, number).overlap == "laid over a" else a})
+
+    monkeypatch.setattr(einfold, "contract", faulty)
+    tally = check(CPU, [number])
+    (report,) = tally.reports
+    assert (tally.passed, tally.failed) == (0, 1)
+    assert complaint in report and f"replay {number} --seed 0 --device cpu" in report
+
+
+def test_only_a_refused_config_is_counted_apart(monkeypatch):
+    contract, errors = einfold.contract, iter(["Config(stages=4) does not fit", "out has the wrong shape"])
+
+    def refusing(*arguments, **keywords):
+        if message := next(errors, None):
+            raise ValueError(message)
+        return contract(*arguments, **keywords)
+
+    monkeypatch.setattr(einfold, "contract", refusing)
+    tally = total(workers.in_this_process(CPU, ENDLESS, 5))
+    assert (tally.refused, tally.failed, tally.passed) == (1, 1, 4)
+
+
+def test_nothing_runs_after_the_deadline():
+    late = Job("cpu", deadline=time.time() - 1)
+    assert check(late, range(5)).ran == 0
+    assert not list(workers.in_processes(late, ENDLESS, 5, 2))
+
+
+def test_processes_run_as_many_cases_as_are_asked_for():
+    tally = total(workers.in_processes(CPU, ENDLESS[CASES_A_KIND - 3 :], 7, 2))
+    assert_passed(tally, 7)
+    assert tally.kinds == {0, 1}
+
+
+def test_a_process_that_dies_fails_its_cases():
+    tally = total(workers.in_processes(Job("cpu", seed=-1), ENDLESS, 5, 2))  # NumPy raises on such a seed
+    assert tally.failed == 5 and "died in python -m stress run --start 0 --step 1 --count 5" in tally.reports[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "tally", "summary", "is_good"),
+    [
+        ("memcheck", Tally(passed=1200), "ERROR SUMMARY: 0 errors", True),
+        ("memcheck", Tally(passed=9), "ERROR SUMMARY: 10 errors", False),
+        ("memcheck", Tally(passed=9, failed=10), "ERROR SUMMARY: 0 errors", False),
+        ("memcheck", Tally(), "ERROR SUMMARY: 0 errors", False),
+        ("memcheck", "Traceback", "ERROR SUMMARY: 0 errors", False),
+        ("racecheck", Tally(passed=9), "RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)", False),
+        ("racecheck-tiled", Tally(passed=9), "RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)", True),
+    ],
+)
+def test_a_sanitizers_verdict(name, tally, summary, is_good):
+    (each,) = (each for each in sanitizers.CHECKS if each.name == name)
+    assert sanitizers.verdict(each, f"{tally}\n========= {summary}\n")[0] == is_good
