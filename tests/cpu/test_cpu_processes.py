@@ -1,7 +1,8 @@
-"""What only a process of its own can show: what is imported and compiled, and fork, Ctrl-C and exit."""
+"""What only a process of its own can show: what is imported and compiled, mishaps of the cache, fork and Ctrl-C."""
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,10 @@ def check(n=200):
     a = np.arange(n * 40 * 30, dtype="f4").reshape(n, 40, 30) % 3
     assert (einfold.einsum("ikl,jkl->ji", a, a[:, ::-1]) == np.einsum("ikl,jkl->ji", a, a[:, ::-1])).all()
 
+def check_sum():  # of all calls, it has the least to compile
+    a = np.arange(300 * 400).reshape(300, 400)
+    assert (einfold.einsum("ij->j", a) == a.sum(0)).all()
+
 def endless(subscripts="ik,jk"):
     ones = np.broadcast_to(np.ones((300, 1), "i4"), (300, 10**11))
     return einfold.plan(subscripts, ones, ones, workspace=0), ones
@@ -28,11 +33,11 @@ def endless(subscripts="ik,jk"):
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
-def run(program, **variables):
+def run(program, status=0, **variables):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
     command = [sys.executable, "-c", PRELUDE + dedent(program)]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert finished.returncode == 0, finished.stderr
+    assert finished.returncode == status, finished.stderr
     return finished
 
 
@@ -56,6 +61,97 @@ def test_a_read_only_package_compiles_once_for_all_shapes_and_says_so(tmp_path):
     assert "compiled in" in cold.stderr
     assert "compiled in" not in warm.stderr and "cached: multiply" in warm.stderr
     assert sorted(package.rglob("*")) == files  # as root could have written there
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty kernel cache. Processes report each kernel that they compile, and each warning however often."""
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("EINFOLD_DEBUG", "1")
+    monkeypatch.setenv("PYTHONWARNINGS", "always::RuntimeWarning")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # kernels are then all that they write
+    return tmp_path / "cache"
+
+
+def compiles_and_warnings(finished):
+    return finished.stderr.count("compiled in"), finished.stderr.count("without the cache")
+
+
+def suffixes(folder):
+    return [path.suffix for path in folder.iterdir()]
+
+
+@on_posix
+def test_sixteen_processes_race_on_an_empty_cache(folder):
+    race = run("""
+        import multiprocessing
+        import einfold.cpu.native
+
+        context = multiprocessing.get_context("fork")
+        start = context.Barrier(16)
+        racers = [context.Process(target=lambda: (start.wait(), check_sum())) for _ in range(16)]
+        for racer in racers:
+            racer.start()
+        for racer in racers:
+            racer.join()
+        assert [racer.exitcode for racer in racers] == [0] * 16
+    """)
+    compiles, warnings = compiles_and_warnings(race)
+    assert compiles > len(suffixes(folder)), "no two of them compiled the same kernel"
+    assert (warnings, set(suffixes(folder))) == (0, {".bin"})
+    assert compiles_and_warnings(run("check_sum()")) == (0, 0)
+
+
+@on_posix
+def test_a_process_is_killed_while_writing_and_then_entries_are_truncated(folder):
+    killed_at_the_hundredth_byte = """
+        import resource
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        check_sum()
+    """
+    run(killed_at_the_hundredth_byte, status=-signal.SIGXFSZ)
+    (draft,) = folder.iterdir()
+    assert (draft.suffix, draft.stat().st_size) == (".part", 100)
+
+    os.utime(draft, (0, 0))
+    afresh = compiles_and_warnings(run("check_sum()"))
+    sizes = {entry: entry.stat().st_size for entry in folder.iterdir()}
+    assert afresh == (len(sizes), 0) and draft not in sizes
+
+    for entry, size in sizes.items():
+        os.truncate(entry, size // 2)
+    assert compiles_and_warnings(run("check_sum()")) == afresh
+    assert {entry: entry.stat().st_size for entry in folder.iterdir()} == sizes
+
+
+@on_posix
+def test_a_full_cache_warns_once_and_is_left_clean(folder):
+    finished = run("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); check_sum()")
+    compiles, warnings = compiles_and_warnings(finished)
+    assert compiles > warnings == 1 and "File too large" in finished.stderr
+    assert not suffixes(folder)
+
+
+@on_posix
+def test_a_read_only_cache_is_read_and_warns_once_of_what_it_lacks(folder):
+    run("check_sum()")
+    kept, *lacking = sorted(folder.iterdir())
+    for entry in lacking:
+        entry.unlink()
+    kept.chmod(0o444)
+    folder.chmod(0o555)
+    finished = run("""
+        import einfold.cpu.native
+        os.chdir(os.environ["EINFOLD_CACHE_DIR"])
+        os.environ["EINFOLD_CACHE_DIR"] = "."  # the folders above are closed to other users
+        if os.geteuid() == 0:
+            os.seteuid(65534)  # modes do not stop root
+        check_sum()
+    """)
+    assert compiles_and_warnings(finished) == (len(lacking), 1) and "Permission denied" in finished.stderr
+    assert list(folder.iterdir()) == [kept]
 
 
 def test_one_thread_starts_no_worker():
