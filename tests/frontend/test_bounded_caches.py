@@ -1,0 +1,105 @@
+"""No cache grows with the number of distinct calls. benchmarks/memory_soak.py measures the memory itself."""
+
+import gc
+import importlib
+import inspect
+import weakref
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from backends import NUMPY, TORCH, ints
+
+import einfold
+from einfold.cpu import jit
+from einfold.frontend import dispatch
+from einfold.frontend.executable import Executable
+from einfold.tracing import jax_buffers
+
+PACKAGE = Path(einfold.__file__).parent
+
+# What each is keyed by. A cache of a function with no parameters has one entry.
+FINITE = {
+    "arrays.dtype_names.numpy_dtype": "an element type",
+    "cache._tidy": "the cache's folder",
+    "cpu.activations._coefficients": "the degree for float32 or float64",
+    "cuda.driver.open_device": "a GPU",
+    "cuda.planner.general._params_type": "room for few modes, or for the most",
+    "cuda.planner.params.type_name": "an element type",
+    "layout.drawing._colour": "a bank",
+    "profiler.cpu_roofline.gemm_rate": "an element type",
+}
+
+
+def lasting_caches():
+    """Each function at a module's top level that functools caches, by name."""
+    for path in PACKAGE.rglob("*.py"):
+        if "from functools import" in path.read_text("utf-8"):
+            name = ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
+            module = importlib.import_module(f"einfold.{name}")
+            for attribute, value in vars(module).items():
+                if hasattr(value, "cache_parameters") and value.__module__ == module.__name__:
+                    yield f"{name}.{attribute}", value
+
+
+def test_a_cached_function_has_a_limit_or_finitely_many_arguments():
+    unlimited = {name: function for name, function in lasting_caches() if function.cache_info().maxsize is None}
+    assert {name for name, function in unlimited.items() if inspect.signature(function).parameters} == FINITE.keys()
+
+
+@pytest.fixture
+def executables(monkeypatch):
+    """Those that are made during the test and are still alive, with room for four kinds of call."""
+    alive, initialise = weakref.WeakSet(), Executable.__init__
+
+    def initialise_and_note(self, *arguments):
+        initialise(self, *arguments)
+        alive.add(self)
+
+    monkeypatch.setattr(Executable, "__init__", initialise_and_note)
+    monkeypatch.setattr(dispatch, "CAPACITY", 4)
+    dispatch.forget_warm_calls()
+    return alive
+
+
+def operands(rows):
+    return ints(3, rows, 70), ints(40, 70, 3)
+
+
+def differentiated(equation, a, b):
+    result = einfold.einsum(equation, TORCH(a).requires_grad_(), TORCH(b))
+    result.sum().backward()
+    return result.detach().numpy()
+
+
+@pytest.mark.parametrize(
+    "einsum",
+    [einfold.einsum, differentiated, lambda equation, *arrays: einfold.plan(equation, *arrays)(*arrays)],
+    ids=["plain", "autograd", "plans"],
+)
+def test_nothing_keeps_a_call_that_has_been_evicted(executables, einsum):
+    for rows in [*range(40, 60), 40]:
+        NUMPY.check(einsum("bmk,nkb->nm", *operands(rows)), np.einsum("bmk,nkb->nm", *operands(rows)))
+    gc.collect()
+    assert len(executables) <= dispatch.CAPACITY
+
+
+def test_new_shapes_load_no_more_machine_code():
+    def kernels_after(all_rows):
+        for rows in all_rows:
+            einfold.einsum("bmk,nkb->nm", *operands(rows))
+        return len(jit._engines)
+
+    assert 0 < kernels_after(range(40, 56)) == kernels_after(range(56, 100))
+
+
+def test_a_jax_program_keeps_its_call_and_an_evicted_eager_call_is_freed(executables):
+    program = jax.jit(lambda a, b: einfold.einsum("bmk,nkb->nm", a, b)).lower(*operands(40)).compile()
+    for rows in range(41, 49):
+        einfold.einsum("bmk,nkb->nm", *map(jax.device_put, operands(rows))).block_until_ready()
+    jax_buffers._callback.cache_clear()  # as if it were full
+    jax.clear_caches()
+    gc.collect()
+    assert len(executables) <= dispatch.CAPACITY + 1
+    NUMPY.check(np.asarray(program(*operands(40))), np.einsum("bmk,nkb->nm", *operands(40)))
