@@ -1,15 +1,13 @@
 """Capsules that are written here by hand, for what dlpack.h allows and the libraries at hand never send."""
 
 import ctypes
-import gc
 import struct
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from backends import CUPY, NUMPY, ints
+from backends import NUMPY, ints
 
 import einfold
 from einfold.arrays import library_of
@@ -43,17 +41,6 @@ class Lender:
         return self.own.device, 0
 
 
-class Forwarder:
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **keywords):
-        return self.array.__dlpack__(**keywords)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-
 @pytest.mark.parametrize(
     "fields",
     [{"strides": None}, {"data": A.ctypes.data - 256, "offset": 256}, {"version": (1, 99)}, {"flags": READ_ONLY}],
@@ -67,12 +54,6 @@ def test_a_negative_stride_that_was_divided_as_an_unsigned_number():
     flipped = A[::-1, ::-1]
     lender = Lender(flipped, strides=[step % 2**64 // 4 for step in flipped.strides])
     NUMPY.check(einfold.matmul(lender, Lender(B)), flipped @ B)
-
-
-@pytest.mark.gpu
-def test_a_flipped_cupy_array():
-    result = einfold.matmul(Forwarder(CUPY(A)[::-1, ::-1]), Forwarder(CUPY(B)))
-    NUMPY.check(result.cpu().numpy(), A[::-1, ::-1] @ B)
 
 
 @pytest.mark.parametrize(
@@ -138,12 +119,3 @@ def test_torch_is_not_asked_for_a_view_that_it_cannot_make():
 
     with pytest.raises(ValueError, match="negative stride"):
         einfold.transpose(Flipped(A[::-1]))
-
-
-def test_the_loan_ends_with_the_call():
-    lent = Forwarder(A.copy())
-    alive = weakref.ref(lent.array)
-    einfold.matmul(lent, Forwarder(B))
-    del lent
-    gc.collect()
-    assert alive() is None

@@ -1,8 +1,10 @@
 """CuPy, DLPack, and what only NumPy itself can hold."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from fractions import Fraction
 
 import array_api_strict
@@ -75,6 +77,21 @@ def test_exporters_that_would_be_misread():
         einfold.matmul(Exporter(A), B)
     with pytest.raises(TypeError, match="cannot lend its memory"):
         einfold.matmul(Exporter(A.astype(">f4")), Exporter(B))
+
+
+def test_an_exporters_loan_ends_with_the_call():
+    lent = A.copy()
+    alive = weakref.ref(lent)
+    einfold.matmul(Exporter(lent), Exporter(B))
+    del lent
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.gpu
+def test_an_exporter_of_a_flipped_cupy_array():
+    result = einfold.matmul(Exporter(CUPY(A)[::-1, ::-1]), Exporter(CUPY(B)))
+    NUMPY.check(result.cpu().numpy(), A[::-1, ::-1] @ B)
 
 
 @pytest.mark.gpu
