@@ -67,7 +67,7 @@ def test_a_written_suite_reads_back_the_same(tmp_path):
     [
         ("{", "one JSON object"),
         ("[1]", "one JSON object"),
-        pytest.param("[" * 100_000, "recursion", id="deep"),
+        pytest.param("[" * 15_000, "(nested too deeply|JSON object)", id="deep"),
         ({"name": None}, "'name'"),
         ({"name": "\x1b[2J"}, "printable"),
         ({"dtype": "uint4"}, "'uint4'"),

@@ -13,6 +13,7 @@ from .cutlass_flags import CutlassCommand
 
 # Typer exports this class under no name that all its versions share.
 UsageError: Any = typer.BadParameter.__base__
+_SHOWN_AT_EACH_END = 400  # characters of a complaint
 
 app = typer.Typer(help="einsum and GEMM at the speed of the hardware.", add_completion=False)
 app.command()(bench.bench)
@@ -35,7 +36,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complaint = f"{error.format_message()} See --help."
     except OSError as error:
         complaint = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except (ValueError, MemoryError, CudaError) as error:
+    except (ValueError, MemoryError) as error:
         complaint = str(error)
-    typer.echo(f"einfold: {complaint}", err=True)
+    except CudaError as error:  # it may hold a compiler's log
+        typer.echo(f"einfold: {error}", err=True)
+        return 2
+    typer.echo(f"einfold: {_as_one_line(complaint)}", err=True)
     return 2
+
+
+def _as_one_line(complaint: str) -> str:
+    """It may quote anything that the user typed. The cause is at one end or the other."""
+    if len(complaint) > 2 * _SHOWN_AT_EACH_END:
+        complaint = f"{complaint[:_SHOWN_AT_EACH_END]} [...] {complaint[-_SHOWN_AT_EACH_END:]}"
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in complaint)

@@ -2,13 +2,15 @@
 
 import operator
 import re
+import reprlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from string import ascii_letters
 from typing import Any, NamedTuple
 
+from numpy.exceptions import AxisError
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..arrays.spec import MAX_MODES
@@ -16,6 +18,8 @@ from ..arrays.spec import MAX_MODES
 Labels = tuple[str, ...]
 Shape = tuple[int, ...]
 ELLIPSIS = "..."
+MAX_CHARACTERS = 500_000  # room for the most operands, each with the most modes
+_MAX_LABEL = 2**63 - 1
 
 
 class Subscripts(NamedTuple):
@@ -58,6 +62,8 @@ class Equation:
 
 
 def parse(text: str) -> Subscripts:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"The subscripts may have {MAX_CHARACTERS:,} characters, not {len(text):,}.")
     inputs, arrow, output = text.partition("->")
     return Subscripts(tuple(map(_parse_term, inputs.split(","))), _parse_term(output) if arrow else None)
 
@@ -79,12 +85,24 @@ def from_sublists(inputs: Iterable[Any], output: Any) -> Subscripts:
 
 def _parse_sublist(sublist: Any) -> Labels:
     try:
-        labels = tuple(ELLIPSIS if item is Ellipsis else str(operator.index(item)) for item in sublist)
+        items = [item if item is Ellipsis else _integer(item) for item in islice(sublist, MAX_MODES + 2)]
     except TypeError:
-        raise TypeError(f"A sublist must be a sequence of integers and Ellipsis, not {sublist!r}.") from None
-    if any(label.startswith("-") for label in labels):
-        raise ValueError(f"The sublist {sublist!r} has a negative label.")
-    return labels
+        shown = reprlib.repr(sublist)
+        raise TypeError(f"A sublist must be a sequence of integers and Ellipsis, not {shown}.") from None
+    numbers = [item for item in items if item is not Ellipsis]
+    if len(items) > MAX_MODES + 1:
+        raise ValueError(f"A sublist may have {MAX_MODES} labels and an Ellipsis, and this one has more.")
+    if any(abs(number) > _MAX_LABEL for number in numbers):
+        raise ValueError("A sublist's labels must be from 0 to 2^63 - 1.")
+    if any(number < 0 for number in numbers):
+        raise ValueError(f"The sublist {reprlib.repr(sublist)} has a negative label.")
+    return tuple(ELLIPSIS if item is Ellipsis else str(item) for item in items)
+
+
+def _integer(item: Any) -> int:
+    if isinstance(item, bool):  # as in NumPy: it is likelier a mask than a label
+        raise TypeError
+    return operator.index(item)
 
 
 def of_matmul(shapes: Sequence[Shape]) -> Subscripts:
@@ -103,9 +121,9 @@ def of_tensordot(axes: Any, shapes: Sequence[Shape]) -> Subscripts:
         if not 0 <= depth <= min(len(a), len(b)):
             raise ValueError(f"axes must be from 0 to {min(len(a), len(b))}, not {depth}.")
         axes = range(-depth, 0), range(depth)
-    if len(axes) != 2:
-        raise ValueError(f"axes must be an integer or a pair, not {axes!r}.")
-    a_axes, b_axes = normalize_axis_tuple(axes[0], len(a), "axes"), normalize_axis_tuple(axes[1], len(b), "axes")
+    if isinstance(axes, Mapping | Set) or len(pair := list(islice(axes, 3))) != 2:
+        raise ValueError(f"axes must be an integer or a pair, not {reprlib.repr(axes)}.")
+    a_axes, b_axes = read_axes(pair[0], len(a)), read_axes(pair[1], len(b))
     if len(a_axes) != len(b_axes):
         raise ValueError(f"axes names {len(a_axes)} modes of operand 0 but {len(b_axes)} of operand 1.")
     names = (ascii_letters[index] if index < len(ascii_letters) else str(index) for index in count())
@@ -115,6 +133,14 @@ def of_tensordot(axes: Any, shapes: Sequence[Shape]) -> Subscripts:
     for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
         _require_equal(f"{shared[b_axis]} (axes {a_axis} and {b_axis})", a[a_axis], b[b_axis])
     return Subscripts((a_labels, b_labels), tuple(x for x in a_labels + b_labels if x not in shared.values()))
+
+
+def read_axes(axes: Any, modes: int) -> tuple[int, ...]:
+    """One axis or several, each counted from the first mode."""
+    try:
+        return normalize_axis_tuple(axes, modes, "axes")
+    except OverflowError:
+        raise AxisError(f"axes: an axis is out of bounds for array of dimension {modes}") from None
 
 
 def _require_equal(label: str, in_a: int, in_b: int) -> None:

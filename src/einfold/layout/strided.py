@@ -86,7 +86,8 @@ class Layout:
         """The offset of every index, in order."""
         found = [0]
         for extent, stride in self.leaves:
-            found = [offset + place * stride for place in range(extent) for offset in found]
+            if extent > 1:  # a layout may have thousands of leaves that change nothing
+                found = [offset + place * stride for place in range(extent) for offset in found]
         return found
 
     def __iter__(self) -> Iterator["Layout"]:

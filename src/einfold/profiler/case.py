@@ -89,7 +89,9 @@ class Case:
         self._check_options()
         self._check_layouts()
         if self.footprint > MAX_BYTES or self.problem.flops > MAX_FLOPS:
-            raise ValueError(f"{self.name} is too large: the limits are {MAX_BYTES:.0e} bytes, {MAX_FLOPS:.0e} flops.")
+            raise ValueError(
+                f"{self.name:.80} is too large: the limits are {MAX_BYTES:.0e} bytes, {MAX_FLOPS:.0e} flops."
+            )
 
     @cached_property
     def terms(self) -> tuple[str, ...]:
@@ -260,7 +262,7 @@ class Case:
                 raise ValueError(f"label {label} of {self.equation!r} has no extent.")
         for label, extent in self.extents.items():
             if label not in set(labels):
-                raise ValueError(f"extent {label!r} is not a label of {self.equation!r}.")
+                raise ValueError(f"extent {label!r:.40} is not a label of {self.equation!r}.")
             if type(extent) is not int or not 1 <= extent <= MAX_BYTES:
                 raise ValueError(f"extent {label} must be an integer from 1 to {MAX_BYTES:.0e}, not {extent!r:.40}.")
         for role in EPILOGUE_INPUTS:

@@ -12,13 +12,20 @@ from typing import Any
 from ..dtypes import DType
 from .case import DTYPE_FIELDS, Case, dtype_named
 
+MAX_CHARACTERS = 20_000  # of a line. The strides of six tensors of 64 modes take 6,000.
+
 _REQUIRED = ("name", "eq", "extents", "dtype")
 _JSON_NAMES = {str: "string", dict: "object", list: "array", bool: "boolean"}
 _LIKE_A_TYPO = 0.7  # by difflib's measure: "btea" is 0.75 like "beta", and "batch" 0.44
 
 
 def parse_line(line: str, suite: str = "") -> Case:
-    record = json.loads(line, object_pairs_hook=_without_repeats)
+    if len(line) > MAX_CHARACTERS:
+        raise ValueError(f"a line can have at most {MAX_CHARACTERS:,} characters, not {len(line):,}.")
+    try:
+        record = json.loads(line, object_pairs_hook=_without_repeats, parse_int=_integer)
+    except RecursionError:
+        raise ValueError("the line is nested too deeply.") from None
     if not isinstance(record, dict):
         raise ValueError("a line must be one JSON object.")
     given = {name: value for name, value in _in_lower_case(record).items() if value is not None}
@@ -47,6 +54,11 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, complex):
         return [value.real, value.imag]
     return dict(value) if isinstance(value, Mapping) else sorted(value)
+
+
+def _integer(digits: str) -> float:
+    """Python refuses to read thousands of digits as an integer. No field takes so many, and each says so itself."""
+    return int(digits) if len(digits) <= sys.float_info.max_10_exp else float(digits)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -86,7 +98,7 @@ def _require(name: str, value: Any, kind: type) -> Any:
 def _text(name: str, value: Any) -> str:
     text = " ".join(_require(name, value, str).split())
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise ValueError(f"{text!r} is not printable text.")
+        raise ValueError(f"{text!r:.80} is not printable text.")
     return text
 
 
@@ -124,7 +136,7 @@ def _alignment(name: str, value: Any) -> dict[str, int]:
 
 def _strides(name: str, value: Any) -> dict[str, tuple[int, ...]]:
     by_role = _in_lower_case(_require(name, value, dict))
-    return {role: tuple(map(_whole, _require(f"{name}.{role}", each, list))) for role, each in by_role.items()}
+    return {role: tuple(map(_whole, _require(f"{name}.{role:.40}", each, list))) for role, each in by_role.items()}
 
 
 def _roles(name: str, value: Any) -> tuple[str, ...]:

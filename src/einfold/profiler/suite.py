@@ -11,6 +11,7 @@ from ..dtypes import DType
 from .case import DTYPE_FIELDS, Case, dtype_named
 from .lines import line_of, parse_line
 
+MAX_CHARACTERS = 10**8  # about a million cases
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "suites").glob("*.jsonl"))}
 
 
@@ -58,9 +59,13 @@ def cases_in(path: Path, lines: Iterable[str], first_number: int = 1) -> Iterato
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{path} is too long: the limit is {MAX_CHARACTERS:,} characters.")
+    return text
 
 
 def write(path: Path, cases: Iterable[Case]) -> None:

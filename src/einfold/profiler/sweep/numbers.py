@@ -110,6 +110,8 @@ def _drawn(parts: list[str], draws: random.Random) -> _Piece[int]:
 def _scalar(text: str) -> complex:
     cutlass_style = re.fullmatch(r"([^i]+)\+i([^i]+)", text)
     try:
+        if not text.isascii() or "_" in text:  # Python would read these, and `integer` does not
+            raise ValueError
         value = complex(*map(float, cutlass_style.groups())) if cutlass_style else complex(text)
     except ValueError:
         raise ValueError(f"{text!r:.40} is not a number, such as 2.5, 1+2j or 1+i2.") from None

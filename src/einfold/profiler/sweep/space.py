@@ -17,6 +17,7 @@ from .tensors import Tensor, tensors, types
 
 _GEMM_ONLY = ("m", "n", "k", "batch_count", "lda", "ldb", "ldc", "ldd")
 _DEFAULT_EXTENT = "1024"
+MAX_CHARACTERS = 100_000  # of one list
 
 _Values = list[Any] | Counted[Any]
 
@@ -71,6 +72,8 @@ class Space:
 
         def read(flag: str, reader: Callable[[str], _Values], text: str) -> _Values:
             nonlocal rows
+            if len(text) > MAX_CHARACTERS:
+                raise ValueError(f"{flag}: a list can have at most {MAX_CHARACTERS:,} characters, not {len(text):,}.")
             try:
                 values = integers(text, f"{seed}{flag}") if reader is integers else reader(text)
             except ValueError as error:
