@@ -36,6 +36,11 @@ def a_readers_folder(tmp_path, monkeypatch):
     forget_warm_calls()
 
 
+def record_a_call(path):
+    with einfold.record(path):
+        einfold.einsum("ik,kj->ij", torch.ones(8, 8), torch.ones(8, 8))
+
+
 def runs():
     for page in PAGES:
         found = examples(page) if page != ON_RANKS else []
@@ -49,7 +54,8 @@ def runs():
 def test_the_python_examples_run(page, device):
     if page == "docs/bench.md":  # it draws the results of earlier runs
         for name in "gemm", "chem":
-            assert cli.main(f"bench {name} --quick --device cpu --max-mb 1 --repeats 1 --csv {name}.csv".split()) == 0
+            record_a_call(f"{name}.jsonl")
+            assert cli.main(f"bench {name}.jsonl --device cpu --repeats 1 --csv {name}.csv".split()) == 0
     with torch.compiler.set_stance(force_backend="aot_eager"):  # the default one takes many seconds
         run_examples(page, device)
 
@@ -83,8 +89,7 @@ def einfold_arguments(line):
 
 @each(blocks("sh"))
 def test_quick_commands_run_and_the_rest_have_real_flags_and_files(block):
-    with einfold.record("calls.jsonl"):  # as the pages' `train.py` would
-        einfold.einsum("ik,kj->ij", torch.ones(8, 8), torch.ones(8, 8))
+    record_a_call("calls.jsonl")  # as the pages' `train.py` would
     for path in re.findall(r"(?<!\S)(?:benchmarks|examples|tests)/[\w./-]+", block.text):
         assert (ROOT / path).exists()
     for line in block.text.replace("\\\n", " ").splitlines():
