@@ -79,7 +79,7 @@ class Config:
 def _one_of(choices: tuple[str, ...], name: str, value: str | None) -> str | None:
     if value is not None and value not in choices:
         raise ValueError(f"Config {name} must be one of {choices}, not {value!r}.")
-    return value
+    return value and choices[choices.index(value)]  # an enum's member would print its own name
 
 
 def _positive(name: str, value: Any) -> int:

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from enum import Enum
 from functools import lru_cache
 from string import ascii_letters
 from typing import get_args
@@ -111,6 +112,13 @@ def test_a_config_refuses_text(field, text, form):
 def test_an_activation_of_another_name_is_refused(sources, name, text):
     with pytest.raises(ValueError, match="activation must be one of"):
         sources("mk,kn->mn", shapes_of("mk,kn->mn"), activation=name + text)
+
+
+def test_a_string_enums_member_stands_for_its_value():
+    words = Enum("Words", {"ACTIVATION": "silu", "REDUCTION": "serial"}, type=str)
+    config = Config(split_k=3, reduction=words.REDUCTION)
+    (source,) = cuda_sources("mk,nk", [(520, 4104)] * 2, activation=words.ACTIVATION, config=config)
+    assert "Activation::silu" in source and "Reduction::serial" in source
 
 
 def places_in(value, path=()):

@@ -54,7 +54,8 @@ class Request(NamedTuple):
         if self.config is not None and not isinstance(self.config, Config):
             raise TypeError(f"config must be an einfold.Config, not {self.config!r}.")
         max_bytes = None if self.max_bytes is None else whole_count("max_bytes", self.max_bytes)
-        return self._replace(order=order, max_bytes=max_bytes)
+        activation = ACTIVATIONS[ACTIVATIONS.index(self.activation)]  # an enum's member would print its own name
+        return self._replace(order=order, max_bytes=max_bytes, activation=activation)
 
     def __str__(self) -> str:
         if self.function in ("tensordot", "transpose"):
