@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from .arrays import Array, library_of
 from .config import Config
 from .frontend.compiler import compile_call
 from .frontend.dispatch import Dispatcher
+from .frontend.notation import read_axes
 from .frontend.request import REPORTED, Request, frozen, split_arguments
 from .problem import Activation
 from .tracing import Tracer
@@ -122,9 +122,9 @@ def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
     try:
         library = library_of(a)
         ndim = a.ndim if hasattr(a, "ndim") else len(library.describe(library.adopt(library.convert(a))).spec.shape)
-        order = normalize_axis_tuple(range(ndim)[::-1] if axes is None else axes, ndim, "axes")
+        order = read_axes(range(ndim)[::-1] if axes is None else axes, ndim)
         if len(order) != ndim:
             raise ValueError(f"axes must name all {ndim} modes.")
     except REPORTED as error:
-        raise Request("transpose", axes).explain(error, [a]) from None
+        raise Request("transpose", frozen(axes)).explain(error, [a]) from None
     return library.permute(a, order)

@@ -231,3 +231,29 @@ def test_a_missing_cuda_extra_is_named():
     )
     last_line = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
     assert re.search(r'CudaError: einsum\("i->"\) got shape \(4,\)\. .*cu1[23]', last_line)
+
+
+def test_an_axis_past_64_bits_is_out_of_bounds():
+    with pytest.raises(np.exceptions.AxisError, match="out of bounds"):
+        einfold.transpose(A, [10**30, 0])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda deep: einfold.transpose(A, deep),
+        lambda deep: einfold.tensordot(A, B, deep),
+        lambda deep: einfold.einsum("ik,kj", A, B, optimize=deep),
+        lambda deep: einfold.plan("ik,kj", A, B, optimize=deep),
+    ],
+)
+def test_a_list_that_holds_itself_is_refused(call):
+    deep = []
+    deep.append(deep)
+    with pytest.raises(ValueError, match="nested more than 16 deep"):
+        call(deep)
+
+
+def test_too_many_operands_are_refused_before_their_sublists_are_read():
+    with pytest.raises(ValueError, match="from 1 to 4096 operands, not 5000"):
+        einfold.einsum(*[A, "no sublist"] * 5000)

@@ -10,10 +10,9 @@ import numpy as np
 
 from ..arrays import Array, Library, Operand, Spec, library_for, library_of
 from ..problem import EPILOGUE_INPUTS, Role
-from .request import Request, whole_count
+from .request import Request, check_operand_count, whole_count
 from .scalars import Scaling
 
-MAX_OPERANDS = 4096
 EXTRAS = (*EPILOGUE_INPUTS, "out", "workspace")  # a call's arrays are its operands, then those of these that it has
 host_has_threads = ContextVar("host_has_threads", default=False)  # set by a program that calls on NumPy arrays
 
@@ -66,8 +65,7 @@ def split_workspace(workspace: Any) -> tuple[int | None, Array]:
 
 def name_arrays(operands: Sequence[Array], extras: Sequence[Array]) -> dict[str, Array]:
     """The arrays that are present, by the names that errors give them."""
-    if not 1 <= len(operands) <= MAX_OPERANDS:
-        raise ValueError(f"There must be from 1 to {MAX_OPERANDS} operands, not {len(operands)}.")
+    check_operand_count(len(operands))
     present = {name: array for name, array in zip(EXTRAS, extras, strict=True) if array is not None}
     return {f"operand {index}": operand for index, operand in enumerate(operands)} | present
 

@@ -16,6 +16,8 @@ CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 PRECISIONS = (None, "highest", "high", "medium")
 ACTIVATIONS = (None, *get_args(Activation))
 REPORTED = (np.exceptions.AxisError, PathError, ValueError, TypeError, MemoryError, CudaError)
+MAX_OPERANDS = 4096
+_DEEPEST = 16  # a path or a pair of axes has two levels
 _SHAPES_SHOWN = 12
 _SUBSCRIPTS_SHOWN = 200
 
@@ -91,16 +93,26 @@ def split_arguments(first: Any, rest: tuple[Any, ...]) -> tuple[str | Subscripts
     try:
         if not rest:
             raise ValueError("Pass a subscripts string and operands, or operands that are each followed by a sublist.")
+        check_operand_count(len(operands))
         return from_sublists(rest[::2], output), operands
     except REPORTED as error:
         raise Request("einsum").explain(error, operands) from None
 
 
-def frozen(value: Any) -> Any:
+def check_operand_count(count: int) -> None:
+    if not 1 <= count <= MAX_OPERANDS:
+        raise ValueError(f"There must be from 1 to {MAX_OPERANDS} operands, not {count}.")
+
+
+def frozen(value: Any, depth: int = 0) -> Any:
     """Nested lists as nested tuples, which can be hashed."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+    if not isinstance(value, list | tuple):
+        return value
+    if depth == _DEEPEST:
+        raise ValueError(f"A list of axes or a path is nested more than {_DEEPEST} deep.")
+    return tuple([frozen(item, depth + 1) for item in value])
 
 
 def whole_count(name: str, value: Any, unit: str = "bytes") -> int:
