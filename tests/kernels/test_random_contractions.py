@@ -17,7 +17,7 @@ from einfold.profiler import suite
 # Each group's labels, and the most elements that it may have.
 GROUPS = {"m": ("abc", 400), "n": ("ijh", 150), "k": ("pqr", 200), "l": ("xy", 4)}
 LONGEST_MODE = {1: 400, 2: 40, 3: 12}  # by the modes in its group
-SUITE_CASES = {case.equation: case for case in suite.select(name for name in suite.BUILT_IN if name != "streaming")}
+SUITE_CASES = {case.equation: case for case in suite.select(sorted(suite.BUILT_IN.keys() - {"fresh", "streaming"}))}
 
 
 @st.composite

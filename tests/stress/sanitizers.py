@@ -35,7 +35,9 @@ def _command(check, shard, shards, seconds, seed):
     options = {"--start": shard * step, "--step": shards * step, "--seconds": seconds, "--seed": seed}
     run = [sys.executable, "-u", "-m", "stress", "run", "--apart", *check.selection]
     run += [str(word) for option in options.items() for word in option]
-    return ["compute-sanitizer", "--tool", check.tool, "--print-limit", "20", *run]
+    # einfold raises on the driver's errors itself, and cuda-bindings causes harmless ones as it looks for functions.
+    settings = f"--tool={check.tool}", "--report-api-errors=no", "--launch-timeout=0", "--print-limit=20"
+    return ["compute-sanitizer", *settings, *run]
 
 
 def run_all(logs, seconds, shards, seed):

@@ -4,6 +4,8 @@ import multiprocessing
 import time
 from multiprocessing.connection import wait
 
+import torch
+
 from .cases import CASES_A_KIND
 from .checking import check
 from .tally import Tally
@@ -13,6 +15,7 @@ _MOST_DEATHS = 30
 
 
 def _serve(job, pipe):
+    torch.set_num_threads(1)
     while True:
         pipe.send(check(job, pipe.recv()))
 
