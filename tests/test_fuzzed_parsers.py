@@ -254,7 +254,7 @@ def test_the_profile_command(flags, equation, device):
 @of_a_command
 @given(mutants(["ik,kj->ij", "ij,jk,ki", "ijk->ki"]), mutants(["i=64,jk=32", "ijk=8"]))
 def test_the_explain_command(equation, extents):
-    with patch("einfold.frontend.call.MAX_OPERANDS", 8):  # thousands are a good input, but a slow one
+    with patch("einfold.frontend.request.MAX_OPERANDS", 8):  # thousands are a good input, but a slow one
         command("explain", "--device=h100", f"--extents={extents}", "--", equation)
 
 
