@@ -161,6 +161,8 @@ class Kind:
         may_split = recipe.family and self.groups["k"]
         splits = self._chance(0.85 if recipe.sizes.k[0] >= 400 else 0.25)
         self.reduction = random.choice(REDUCTIONS) if may_split and splits else None
+        if recipe.is_stream_k:
+            self.reduction = "stream"
         # Tiles by label are planned anew each time, so sizing a buffer for each case would cost too much.
         self.workspace = "allocated" if self.tiles_by_label or self._chance(0.08) else "buffer"
         needs_workspace = (
@@ -171,6 +173,8 @@ class Kind:
 
     def draw_config(self, random):
         """Stages, clusters and numbers of slices are run-time parameters, so each problem has its own."""
+        if self.recipe.is_stream_k:
+            return Config(tile=self.tile, reduction="stream")
         if self.recipe.family is None:
             return None
         fields = {"family": self.recipe.family, "reduction": self.reduction, "split_k": 1}

@@ -38,6 +38,7 @@ ROOMY = Sizes((200, 600), (100, 400), (100, 400), (1, 2))  # smaller ones go to 
 DEEP = Sizes((20, 150), (8, 100), (400, 2500), (1, 2))
 PIECES = Sizes((60, 300), (30, 200), (220, 600), (1, 2))  # shorter sums are not split into bfloat16 pieces
 BATCH = Sizes((12, 40), (8, 32), (16, 100), (140, 300))  # more tiles than an H100 has multiprocessors
+RAGGED = Sizes((400, 600), (300, 400), (900, 1400))  # a wave or two of 128 x 8 tiles
 LARGE = Sizes((900, 1500), (600, 900), (60, 200))
 SKINNY = Sizes((1000, 20_000), (1, 6), (1, 8), (1, 3))
 LONG = Sizes((1, 40), (1, 3), (500, 8000), (1, 3))
@@ -53,6 +54,7 @@ class Recipe(NamedTuple):
     family: str | None = None
     tiles: list[tuple[int, int, int]] | None = None
     precision: str = "highest"
+    is_stream_k: bool = False  # which the planner takes only where it is left to cut the sum itself
 
 
 def _tiles(shapes, depths):
@@ -106,6 +108,6 @@ RECIPES = (
     Recipe(alike(*SINGLES), MATRIX, "mma.sync", _tiles(_WARP, (16, 32)), "high"),
     Recipe(alike(*HALVES, "float32", "int8"), DEEP),
     _forced(_FMA, DEEP),
-    Recipe(pairs(*DTYPES), LONG),
+    Recipe(alike(*HALVES, "int8", "float64", "int32"), RAGGED, tiles=[(128, 8, 32)], is_stream_k=True),
     Recipe(alike("bfloat16", "float32"), LARGE),
 )

@@ -62,7 +62,7 @@ def test_the_first_kinds_reach_every_family_reduction_and_pass():
         return {value for each, value in features if each == topic}
 
     assert reached("family") == set(KERNELS)
-    assert {value.split()[1] for value in reached("reduction")} >= set(REDUCTIONS)
+    assert {value.split()[1] for value in reached("reduction")} == {*REDUCTIONS, "stream-K"}
     assert reached("pass") >= {"packed A", "packed B", "copied result", "bfloat16 pieces", "copy to out"}
     assert reached("out") >= {"apart", "is c", "laid over c", "laid over a", "laid over b"}
 
