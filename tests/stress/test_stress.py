@@ -12,7 +12,7 @@ import einfold
 from einfold.config import REDUCTIONS
 from einfold.cuda.choice import KERNELS
 
-from . import sanitizers, workers
+from . import devices, sanitizers, workers
 from .cases import CASES_A_KIND, CASES_A_PROBLEM, Case
 from .checking import Job, check
 from .recipes import RECIPES
@@ -175,3 +175,20 @@ def test_a_process_that_dies_fails_its_cases():
 def test_a_sanitizers_verdict(name, tally, summary, is_good):
     (each,) = (each for each in sanitizers.CHECKS if each.name == name)
     assert sanitizers.verdict(each, f"{tally}\n========= {summary}\n")[0] == is_good
+
+
+def test_the_planned_workspace_serves_where_an_overlap_makes_it_smaller():
+    """Through a dense temporary, this result takes fewer tiles, and so fewer partial sums."""
+    view = torch.as_strided
+    a, b, shared, apart = torch.zeros(4, 30_000, dtype=torch.float64)
+    operands = view(a, (16, 5, 8, 33), (1, 144, 16, 720)), view(b, (7, 33, 16, 5), (34, 1, 306, 4896))
+    config = einfold.Config(family="mma.sync", tile=(128, 96, 16), split_k=5, reduction="serial")
+    call, options = ("qabp,ipqj->aibj", *operands), {"c": view(shared, (7, 1, 5), (5, 5, 1)), "config": config}
+    overlapping, separate = (view(memory, (5, 7, 8, 5), (14, 2, 490, 70)) for memory in (shared, apart))
+    with devices.opened("plans"):
+        less, more = (einfold.plan(*call, out=out, **options).workspace_size for out in (overlapping, separate))
+        assert less < more
+        buffer = torch.empty(less, dtype=torch.uint8)
+        einfold.contract(*call, out=overlapping, workspace=buffer, **options)
+        with pytest.raises(ValueError, match=f"has {less} bytes, but {more} are needed"):
+            einfold.contract(*call, out=separate, workspace=buffer, **options)

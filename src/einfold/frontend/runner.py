@@ -79,8 +79,10 @@ def _callers_level() -> int:
 class _Runner:
     def __init__(self, call: Call, program: Program, library: Library, compile_: Compile) -> None:
         self._call, self._program, self._library, self._compile = call, program, library, compile_
+        # An `out` that turns out to overlap an input takes another program, which may need less.
+        self._checks_size_later = bool(call.out and call.buffer and call.buffer.spec.nbytes < program.workspace_size)
         if call.buffer:
-            check_buffer(call.buffer.spec, program.workspace_size)
+            check_buffer(call.buffer.spec, 0 if self._checks_size_later else program.workspace_size)
         self._aliasing = Aliasing(call) if call.out or call.buffer else None
         self._follows_tf32_setting = (
             call.request.precision is None
@@ -141,6 +143,8 @@ class _Runner:
                 self._aliasing.check_buffer(addresses)
             if call.out and not call.out_overlaps and self._aliasing.out_overlaps(addresses):
                 return self._through_temporary(arrays, alpha, beta)
+            if self._checks_size_later and call.buffer:
+                check_buffer(call.buffer.spec, program.workspace_size)
         if program.drops_imaginary:
             warnings.warn(f"{call.request} discards an imaginary part.", ComplexWarning, stacklevel=_callers_level())
 
