@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from einfold.distributed.board import HEALTHY, Board
-from einfold.distributed.watchdog import Watchdog
+from einfold.distributed.watchdog import Watchdog, patience
 
 NOW, NEVER = timedelta(0), timedelta(hours=1)
 
@@ -47,6 +47,11 @@ def test_a_call_that_has_finished_is_not_late():
     wait_until(lambda: not watchdog._unfinished)
     assert watchdog.watch(72, NEVER) == 2
     board.words[board.finished(0)] = 2
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(600, 540), (5, 4), (2, 1), (1, 0.5)])
+def test_a_short_timeout_too_leaves_time_for_the_failure_to_arrive(timeout, seconds):
+    assert patience(timedelta(seconds=timeout)) == seconds
 
 
 def pin_a_note(group, name):

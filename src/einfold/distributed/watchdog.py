@@ -12,7 +12,7 @@ from torch.distributed import DistBackendError
 
 from .board import HEALTHY, Board
 
-_SHARE_OF_TIMEOUT = 0.9  # the rest is for the failure to reach the caller
+_SECONDS_TO_FAIL = 1.0  # for the failure to reach the caller, within the timeout
 _POLL_SECONDS = 0.02
 
 
@@ -20,6 +20,12 @@ class _Call(NamedTuple):
     number: int
     token: int
     deadline: float
+
+
+def patience(timeout: timedelta) -> float:
+    """The seconds that a call may take."""
+    seconds = timeout.total_seconds()
+    return max(min(0.9 * seconds, seconds - _SECONDS_TO_FAIL), seconds / 2)
 
 
 class Watchdog:
@@ -42,9 +48,7 @@ class Watchdog:
         with self._lock:
             if not self._unfinished:
                 threading.Thread(target=self._patrol, name="einfold watchdog", daemon=True).start()
-            self._unfinished.append(
-                _Call(number, token, time.monotonic() + _SHARE_OF_TIMEOUT * timeout.total_seconds())
-            )
+            self._unfinished.append(_Call(number, token, time.monotonic() + patience(timeout)))
         return number
 
     def require_health(self) -> None:
