@@ -83,6 +83,18 @@ def write(key: str, binary: bytes) -> None:
         _warn_once(error)
 
 
+def sizes() -> list[int]:
+    """Of the stored entries, in bytes. Raises OSError if the folder cannot be used."""
+    place, found = folder(), []
+    with suppress(FileNotFoundError):
+        _check_private(place, place.stat())
+        for path in place.iterdir():
+            if path.match(f"{_PREFIX}*.bin"):
+                with suppress(FileNotFoundError):  # another process may be tidying
+                    found.append(path.stat().st_size)
+    return found
+
+
 def _entry(key: str) -> Path:
     return folder() / f"{_PREFIX}{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
 

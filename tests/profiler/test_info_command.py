@@ -41,14 +41,20 @@ def test_the_cache_has_its_place_and_size(monkeypatch, tmp_path, capsys):
     assert not folder.exists()
     for key in "ab":
         cache.write(key, bytes(600_000))
-    (folder / "notes.txt").write_bytes(bytes(600_000))
+    (folder / "weights.bin").write_bytes(bytes(600_000))
     assert f"{folder}, 2 kernels, 1.2 MB\n" in info(capsys)
 
 
 def test_a_cache_that_is_no_folder_is_named(monkeypatch, tmp_path, capsys):
-    (tmp_path / "file").touch()
+    (tmp_path / "file").touch(0o600)
     monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path / "file"))
-    assert "file, which cannot be read: Not a directory" in info(capsys)
+    assert "file, which cannot be used: Not a directory" in info(capsys)
+
+
+def test_a_cache_that_is_not_private_is_named(monkeypatch, tmp_path, capsys):
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
+    assert "which cannot be used: other users may write to" in info(capsys)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from importlib import metadata
 
 from rich.filesize import decimal
@@ -69,16 +68,11 @@ def _clusters(device: driver.Device) -> str:
 
 
 def _cache() -> str:
-    folder, sizes = cache.folder(), []
+    folder = cache.folder()
     try:
-        entries = [entry for entry in folder.iterdir() if entry.suffix == ".bin"]
-    except FileNotFoundError:
-        entries = []
+        sizes = cache.sizes()
     except OSError as error:
-        return f"{folder}, which cannot be read: {error.strerror}"
-    for entry in entries:
-        with suppress(FileNotFoundError):  # someone is clearing the cache
-            sizes.append(entry.stat().st_size)
+        return f"{folder}, which cannot be used: {error.strerror or error}"
     return f"{folder}, {len(sizes):,} kernel{'s' * (len(sizes) != 1)}, {decimal(sum(sizes))}"
 
 
