@@ -1,4 +1,4 @@
-"""Many calls over many distinct shapes. It fails if a result is wrong, or if memory has not levelled off. Linux only.
+"""Many calls over many distinct shapes. It fails if a result is wrong, or if memory has not levelled off.
 
 python benchmarks/memory_soak.py [--device cuda] [--calls 1000000] [--shapes 10000]
 
@@ -7,15 +7,14 @@ have left the caches and are planned again.
 """
 
 import argparse
-import mmap
 import sys
 from itertools import cycle, islice
 from math import prod
-from pathlib import Path
 from random import Random
 from time import perf_counter
 
 import numpy as np
+import psutil
 
 import einfold
 from einfold.frontend.dispatch import CAPACITY
@@ -57,8 +56,7 @@ class Host:
         return result
 
     def used_mib(self):
-        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return {"host": resident_pages * mmap.PAGESIZE / 2**20}
+        return {"host": psutil.Process().memory_info().rss / 2**20}
 
 
 class Gpu(Host):

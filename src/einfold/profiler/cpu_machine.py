@@ -1,13 +1,11 @@
 """Benchmarks on the CPU, with NumPy arrays."""
 
-import os
-import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from ..arrays import Operand
@@ -63,8 +61,4 @@ class CpuMachine:
         return cpu_roofline.floor_seconds(case.problem)
 
     def free_bytes(self) -> int:
-        """Only Linux says how much its caches would give back. Elsewhere it is all of the memory."""
-        report = Path("/proc/meminfo")
-        if report.exists() and (available := re.search(r"MemAvailable: *(\d+) kB", report.read_text())):
-            return int(available[1]) * 1024
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return int(psutil.virtual_memory().available)
