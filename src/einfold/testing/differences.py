@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..arrays import Array
+from ..dtypes import widest_float
 from .tolerance import Tolerances
 from .toolkits import Toolkit
 from .views import Piece, View
@@ -41,7 +42,7 @@ class Pair:
     def mean_magnitude(self, pieces: Sequence[Piece]) -> float:
         """Of the expected values, with 0 for those that are not finite."""
         toolkit, count = self.expected.toolkit, self.expected.spec.size
-        dtype = "complex128" if self.expected.spec.dtype.kind == "complex" else "float64"
+        dtype = widest_float(self.expected.spec.dtype).name
         with toolkit.scope():
             sizes = (abs(toolkit.flat(self.expected[piece], dtype)) for piece in pieces)
             return float(sum((_finite(toolkit, size) / count).sum() for size in sizes))

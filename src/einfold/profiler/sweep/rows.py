@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from ...dtypes import widest_float
 from ..case import Case
 from ..machine import Machine
 from ..race import RaceOptions, Result, Status, race
@@ -73,7 +74,7 @@ def measured(row: Row, machine: Machine, options: RaceOptions) -> Row:
 def _lack_of_memory(case: Case, workspace_size: int, free: int, is_checked: bool) -> str:
     # The peers' results and the check's own take room too.
     result = case.operand("d").spec
-    wide_size = 16 if result.dtype.kind == "complex" else 8
+    wide_size = widest_float(result.dtype).size
     beside = case.footprint + result.nbytes + is_checked * _WIDE_COPIES * wide_size * result.size
     if beside > free:
         return (
