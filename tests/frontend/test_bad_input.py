@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -60,6 +61,8 @@ def test_bad_equations(on, subscripts, message):
         ({"alpha": "2"}, TypeError, "alpha must be a Python or NumPy number"),
         ({"alpha": torch.ones(())}, TypeError, "alpha must be a Python or NumPy number"),
         ({"alpha": 10**400}, ValueError, "alpha is too large"),
+        ({"alpha": Fraction(10**400)}, ValueError, "alpha is too large"),
+        ({"alpha": 0.5, "scale_a": 10**400}, ValueError, "scale_a is too large"),
         ({"precision": "low"}, ValueError, "precision must be one of"),
         ({"activation": "tanh"}, ValueError, "must be one of None, 'relu', 'gelu', 'gelu_tanh', 'silu', not 'tanh'"),
         ({"activation": ["relu"]}, ValueError, "activation must be one of"),

@@ -28,6 +28,22 @@ def test_a_scale_may_be_a_number_or_absent(on):
     on.check(einfold.gemm(a, b, scale_b=on(CHANNELS)), CHANNELS * (A @ B))
 
 
+@everywhere
+@pytest.mark.parametrize(
+    ("numbers", "expected"),
+    [
+        ({"scale_a": np.inf}, np.inf),
+        ({"scale_b": np.float32("nan")}, np.nan),
+        ({"alpha": -np.inf, "scale_a": 2.0}, -np.inf),
+        ({"scale_a": complex(np.inf, 0), "scale_b": 0.5}, np.inf),
+    ],
+    ids=str,
+)
+def test_a_real_number_that_is_not_finite_leaves_the_result_real(on, numbers, expected):
+    result = to_numpy(einfold.gemm(on(abs(A) + 1), on(abs(B) + 1), **numbers))
+    np.testing.assert_array_equal(result, np.full((6, 5), expected, np.float32), strict=True)
+
+
 @on_hosts
 def test_arrays_of_one_shape_are_told_apart_on_a_warm_call(on):
     a, b, c = on(A), on(B), on(C)

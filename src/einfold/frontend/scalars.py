@@ -62,7 +62,7 @@ def _read(name: str, value: Any) -> tuple[Number, DType]:
     try:
         return float(value), float32 if _fits_single(value) else float64
     except OverflowError:
-        raise ValueError(f"{name} is too large for any floating-point type.") from None
+        raise _too_large(name) from None
 
 
 def _fits_single(value: float) -> bool:
@@ -75,4 +75,14 @@ def _python_number(name: str, value: Any) -> Number:
         value = value.item()
     if not isinstance(value, numbers.Complex):
         raise TypeError(f"{name} must be a Python or NumPy number, not {type(value).__name__}.")
-    return int(value) if isinstance(value, numbers.Integral) else complex(value)
+    try:
+        number = complex(value)
+    except OverflowError:
+        raise _too_large(name) from None
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return number if number.imag else number.real  # a product of complex numbers would give Inf an imaginary NaN
+
+
+def _too_large(name: str) -> ValueError:
+    return ValueError(f"{name} is too large for any floating-point type.")
