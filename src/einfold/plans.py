@@ -34,7 +34,7 @@ class Plan:
 
     def __init__(self, program: Program, defaults: _Defaults) -> None:
         self._program, self._defaults = program, defaults
-        self._dispatcher = Dispatcher(self._fit, Tracer(self._check_matches))
+        self._dispatcher = Dispatcher(self._fit, Tracer(self._check_matches), only_compiled=True)
 
     @property
     def workspace_size(self) -> int:

@@ -101,6 +101,19 @@ def test_a_plan_refuses_other_arrays(on):
         plan(on(A), on(B), c=on(C))
 
 
+@pytest.mark.parametrize("dtype", [object, np.longdouble])
+def test_a_plan_refuses_the_types_that_only_numpy_has(dtype):
+    with pytest.raises(TypeError, match="is not supported"):
+        einfold.plan("ik,kj", A, B)(A.astype(dtype), B.astype(dtype))
+
+
+def test_a_plan_checks_a_byte_swapped_array():
+    plan, swapped = einfold.plan("ij->ji", A), A.astype(A.dtype.newbyteorder())
+    NUMPY.check(plan(swapped), A.T)
+    with pytest.raises(ValueError, match="plan's operand 0 is"):
+        plan(swapped[:4])
+
+
 def test_a_gpu_plan_refuses_host_arrays():
     with pytest.raises(ValueError, match="plan is for h100, but the operands are on cpu"):
         einfold.plan("ij->i", on_h100(8, 16, dtype="float32"))(A)

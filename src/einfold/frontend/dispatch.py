@@ -43,11 +43,12 @@ class _Entry:
 class Dispatcher:
     """Keeps a runner for each of the last CAPACITY kinds of call that it has compiled.
 
-    With no `tracer`, it runs every call on the arrays' memory, unseen by their library.
+    With no `tracer`, it runs every call on the arrays' memory, unseen by their library. With `only_compiled`, every
+    call must pass `compile_`, so none goes to `numpy_loop`.
     """
 
-    def __init__(self, compile_: Compile, tracer: Tracer | None = None) -> None:
-        self._compile, self._tracer = compile_, tracer
+    def __init__(self, compile_: Compile, tracer: Tracer | None = None, *, only_compiled: bool = False) -> None:
+        self._compile, self._tracer, self._only_compiled = compile_, tracer, only_compiled
         self._entries: dict[Hashable, _Entry] = {}
         with _insertion:
             _dispatchers.add(self)
@@ -132,7 +133,8 @@ class Dispatcher:
         """The entry, and the arrays as it takes them."""
         library, named = converted(named)
         tracer = self._tracer if library.is_traced(named.values()) else None
-        if library is NUMPY and scaling == UNSCALED and (run := numpy_loop.runner_for(request, named)):
+        may_loop = library is NUMPY and scaling == UNSCALED and not self._only_compiled
+        if may_loop and (run := numpy_loop.runner_for(request, named)):
             return _Entry(run, "cpu", library), tuple(named.values())
         if not tracer:
             named = {name: library.adopt(array) for name, array in named.items()}
