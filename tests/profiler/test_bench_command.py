@@ -186,6 +186,7 @@ def test_rows_survive_trouble_in_a_later_case(bench, scripted, monkeypatch, erro
         ("--csv missing/out.csv", "missing/out.csv"),
         ("--recorded mine.jsonl", "mine.jsonl:1:"),
         ("--recorded bad.csv", "bad.csv:2: torch_us"),
+        ("--recorded spaced.csv", "spaced.csv:5: torch_us"),
         ("--recorded peers.csv", "H100"),
         ("--recorded peers.csv --csv ./peers.csv", "overwrite"),
     ],
@@ -195,6 +196,7 @@ def test_bad_input_is_one_line(bench, tmp_path, monkeypatch, capsys, flags, comp
     header = "suite,name,dtype,torch_us,cutensor_us\n"
     (tmp_path / "peers.csv").write_text(header)
     (tmp_path / "bad.csv").write_text(header + "mine,x,float32,0,1\n")
+    (tmp_path / "spaced.csv").write_text(f"\n{header}\n\nmine,x,float32,0,1\n")
     assert main(["bench", "mine.jsonl", *flags.split()]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert complaint in line

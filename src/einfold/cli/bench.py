@@ -13,7 +13,7 @@ from ..profiler import plots, suite
 from ..profiler.bench import run_bench
 from ..profiler.case import Case
 from ..profiler.devices import open_machine
-from ..profiler.recorded import PEER, Recording
+from ..profiler.recorded_peers import PEER, RecordedPeers
 from ..profiler.scaling import shrink
 
 QUICK_CPU_MB, CPU_MB = 12, 120
@@ -74,7 +74,7 @@ def bench(
         raise ValueError("--schedule and --transport need --distributed.")
     sources = suites or ([str(TENSOR_PARALLEL_SUITE)] if distributed else list(suite.BUILT_IN))
     cases = suite.select(sources, patterns=patterns or (), dtypes=dtype or (), quick=quick)
-    recording = Recording.read(recorded) if recorded else None
+    recorded_peers = RecordedPeers.read(recorded) if recorded else None
     taken = [Path(source).resolve() for source in (*(suites or ()), recorded) if source]
     for flag, output in (("--csv", csv), ("--plot", plot)):
         if output and output.resolve() in taken:
@@ -106,14 +106,19 @@ def bench(
             )
     else:
         machine = open_machine(device)
-        if recording and (max_mb or "H100" not in machine.name):
+        if recorded_peers and (max_mb or "H100" not in machine.name):
             raise ValueError(f"--recorded holds only for full-size cases on an H100, and this is {machine.name}.")
-        if recording and PEER in machine.peer_names:
+        if recorded_peers and PEER in machine.peer_names:
             raise ValueError("--recorded stands in for cuTENSOR, which is installed here and is timed itself.")
         if machine.device == Device.cpu and (pinned := os.environ.get("OPENBLAS_CORETYPE")):
             typer.echo(f"einfold: OPENBLAS_CORETYPE={pinned} may slow NumPy. Unset it for a fair race.", err=True)
         results = run_bench(
-            scaled_for(machine.device), machine, repeats=repeats, recording=recording, csv_path=csv, plot_path=plot
+            scaled_for(machine.device),
+            machine,
+            repeats=repeats,
+            recorded_peers=recorded_peers,
+            csv_path=csv,
+            plot_path=plot,
         )
     if not all(result.passed for result in results):
         raise typer.Exit(1)

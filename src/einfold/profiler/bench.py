@@ -13,7 +13,7 @@ from .case import Case
 from .csv_log import CsvLog
 from .machine import Machine
 from .race import RaceOptions, Result, race
-from .recorded import MAX_DRIFT, PEER, Recording
+from .recorded_peers import MAX_DRIFT, PEER, RecordedPeers
 from .report import Report
 
 
@@ -22,20 +22,20 @@ def run_bench(
     machine: Machine,
     *,
     repeats: int | None = None,
-    recording: Recording | None = None,
+    recorded_peers: RecordedPeers | None = None,
     csv_path: Path | None = None,
     plot_path: Path | None = None,
 ) -> list[Result]:
-    recorded = (PEER,) if recording else ()
+    recorded = (PEER,) if recorded_peers else ()
     report = Report(Console(), cases, machine.peer_names + recorded, recorded)
     largest = max(case.footprint for case in cases)
     report.say(f"Cases: {len(cases)}, of up to {largest / 1e6:,.0f} MB. Device: {machine.name}.")
 
     def measure(case: Case) -> Result:
         result = race(machine, case, RaceOptions(repeats=repeats))
-        return recording.applied_to(result) if recording else result
+        return recorded_peers.applied_to(result) if recorded_peers else result
 
-    footnote = partial(_explain_recording, report, recording) if recording else None
+    footnote = partial(_explain_recorded, report, recorded_peers) if recorded_peers else None
     return measure_each(cases, measure, report, machine.name, csv_path, plot_path, footnote)
 
 
@@ -86,9 +86,9 @@ def _with_progress(console: Console, cases: Sequence[Case]) -> Generator[Case, N
             yield case
 
 
-def _explain_recording(report: Report, recording: Recording, results: Sequence[Result]) -> None:
+def _explain_recorded(report: Report, recorded_peers: RecordedPeers, results: Sequence[Result]) -> None:
     report.say("* cuTENSOR was not run. Its time is a recorded one, scaled by torch's time now over torch's time then.")
-    if doubtful := sum(result.passed and recording.has_drifted(result) for result in results):
+    if doubtful := sum(result.passed and recorded_peers.has_drifted(result) for result in results):
         report.say(
             f"! In {doubtful} of the cases torch is not within {MAX_DRIFT:.0%} of a recorded time. "
             "Find out why before quoting a mean that includes them.",

@@ -1,15 +1,12 @@
 """Comparing with cuTENSOR where it is not installed, through times recorded beside torch's on an H100."""
 
-import csv
-import io
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from .csv_reading import positive, rows_of
 from .race import Result
-from .suite import read_text
 
 PEER = "cutensor"
 MAX_DRIFT = 0.15
@@ -23,23 +20,18 @@ class Times(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedPeers:
     """Seconds by suite, case name and dtype. torch, timed both then and now, is the control."""
 
     times: Mapping[tuple[str, ...], Times]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
         times = {}
-        try:
-            if missing := [name for name in _KEY_COLUMNS + _TIME_COLUMNS if name not in (rows.fieldnames or ())]:
-                raise ValueError(f"the header must be comma-separated and name {', '.join(missing)}.")
+        with rows_of(path, _KEY_COLUMNS + _TIME_COLUMNS) as rows:
             for row in rows:
                 key = tuple(row[name].strip() for name in _KEY_COLUMNS)
-                times[key] = Times(*(_seconds(name, row[name]) for name in _TIME_COLUMNS))
-        except (ValueError, csv.Error) as error:
-            raise ValueError(f"{path}:{max(rows.line_num, 1)}: {error}") from None
+                times[key] = Times(*(positive(row, name) / 1e6 for name in _TIME_COLUMNS))
         return cls(times)
 
     def drift(self, result: Result) -> float | None:
@@ -62,13 +54,3 @@ class Recording:
 
     def _times_of(self, result: Result) -> Times | None:
         return self.times.get((result.case.suite, result.case.name, result.case.dtype.name))
-
-
-def _seconds(column: str, microseconds: str) -> float:
-    try:
-        value = float(microseconds)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise ValueError(f"{column} must be a positive number, not {microseconds!r}.")
-    return value / 1e6
