@@ -200,9 +200,9 @@ def test_a_race_passes_its_options_on(monkeypatch):
     seen = []
     monkeypatch.setattr("einfold.profiler.inputs.contract", lambda *given, **options: seen.append((given, options)))
     fill = lambda array, role: testing.fill_constant(array, 7)  # noqa: E731
-    options = RaceOptions(Config(stages=2), workspace=0, fill=fill, verify=False, repeats=3, timer=Stopwatch())
+    options = RaceOptions(Config(stages=2), fill=fill, verify=False, repeats=3, timer=Stopwatch())
     result = race(open_machine("cpu"), gemm("f32"), options)
     assert (result.passed, result.error, result.seconds) == (True, None, 3)
     [((_, a, _), given)] = seen
-    assert (given["config"], given["workspace"], a.min(), a.max()) == (Config(stages=2), 0, 7, 7)
+    assert (given["config"], a.min(), a.max()) == (Config(stages=2), 7, 7)
     assert race(open_machine("cpu"), gemm("f32"), replace(options, verify=True)).status is Status.WRONG

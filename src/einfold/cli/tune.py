@@ -60,7 +60,7 @@ def _sweep(equation: str, extents: str | None, dtypes: list[str]) -> list[Case]:
         Case(
             ",".join(f"{labels}={extent}" for labels, extent in point.extents.items()) or equation,
             "".join(equation.split()),
-            {label: extent for labels, extent in point.extents.items() for label in labels},
+            point.extent_of_each_label(),
             dtype,
             equation,
         )

@@ -7,12 +7,13 @@ from pathlib import Path
 import ml_dtypes
 
 from .. import dtypes
+from ..arrays import Array
 from ..dtypes import DType, is_exact, is_inexact
 from ..problem import Role, size
 from ..testing import Comparison, Tolerances, compare, tolerances
 from .case import OPERANDS, SCALES, Case
 from .inputs import INTEGER_LIMIT, blank
-from .machine import Array, Inputs, Machine
+from .machine import Inputs, Machine
 
 # The most elements of a tensor handled at once. This bounds the temporaries, and leaves at most 24 modes longer than 1
 # in a piece, which torch's copy kernels can take.

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 from .. import dtypes
-from ..arrays import Operand
+from ..arrays import Array, Operand
 from ..dtypes import is_exact
 from ..functions import contract
 from ..problem import ROLES, Role, size
 from ..testing import fill_integers, fill_normal, fill_uniform
 from .case import OPERANDS, SCALES, Case
-from .machine import Array, Inputs, Machine
+from .machine import Inputs, Machine
 
 Fill = Callable[[Array, Role], object]  # fills A, B or C in place, as the functions of `einfold.testing` do
 

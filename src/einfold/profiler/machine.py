@@ -1,15 +1,13 @@
 """What a benchmark needs from a device and the array library that it uses there."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from ..arrays import Operand
+from ..arrays import Array, Operand
 from ..dtypes import DType
 from ..problem import Activation
 from ..testing import Run
 from .case import OPERANDS, Case
-
-Array = Any
 
 
 class Inputs(NamedTuple):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from ..arrays import Array
 from ..config import Config
 from ..testing import Comparison, Timer, Tolerances
 from .case import Case
 from .checking import Reference
 from .inputs import Fill, einfold_call, random_inputs
-from .machine import Array, Machine
+from .machine import Machine
 
 
 class Status(StrEnum):
@@ -23,8 +23,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class RaceOptions:
-    config: Config | None = None  # for einfold's call, as is `workspace`
-    workspace: Any = None
+    config: Config | None = None  # for einfold's call
     fill: Fill | None = None
     verify: bool = True
     tolerances: Tolerances | None = None  # in place of those that rounding explains
@@ -90,7 +89,7 @@ def race(machine: Machine, case: Case, options: RaceOptions = DEFAULTS) -> Resul
 
 def _race(machine: Machine, case: Case, options: RaceOptions) -> Result:
     inputs = random_inputs(machine, case, options.fill)
-    ours = partial(einfold_call(case, inputs), config=options.config, workspace=options.workspace)
+    ours = partial(einfold_call(case, inputs), config=options.config)
     worst = None
     if options.verify:
         comparison = _check(Reference(machine, case, inputs), ours, options)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from ..problem import Role
+from ..rounding import ceil_div
 from .case import Case
 
 _GRAIN = 8  # steps of this many elements leave an aligned extent or stride aligned, and an odd one odd
@@ -36,7 +37,7 @@ def _closed_up(term: str, strides: Sequence[int], old: Mapping[str, int], new: M
     old_reach = new_reach = 1
     for axis in sorted(range(len(term)), key=lambda axis: (abs(strides[axis]), old[term[axis]])):
         if stride := abs(strides[axis]):
-            step = -(-stride * new_reach // old_reach)
+            step = ceil_div(stride * new_reach, old_reach)
             if stride != old_reach:
                 step += (stride - step) % _GRAIN
             closed[axis] = step if strides[axis] > 0 else -step

@@ -37,7 +37,7 @@ def tensors_at(point: Point) -> dict[str, Tensor]:
 def case_at(point: Point, name: str) -> Case:
     """Raises ValueError if there is no such problem."""
     flags, (a, b, c, d) = point.flags, tensors_at(point).values()
-    extents = {label: extent for labels, extent in point.extents.items() for label in labels}
+    extents = point.extent_of_each_label()
     if (batch := flags.get("batch_count", 1)) > 1:
         extents["l"] = batch
     equation = point.equation or ("lmk,lkn->lmn" if batch > 1 else "mk,kn->mn")
@@ -57,16 +57,17 @@ def case_at(point: Point, name: str) -> Case:
         elif tensor.layout == "column":
             strides[role] = fortran_strides(shape)
     assert a.type and b.type
+    is_tf32 = a.type.is_tf32 or b.type.is_tf32
     return Case(
         name,
         equation,
         extents,
         a.type.dtype,
         suite=kind_of(point.equation),
-        group="TF32" if a.type.is_tf32 or b.type.is_tf32 else "",
+        group="TF32" if is_tf32 else "",
         b_dtype=b.type.dtype if "b" in laid_out else None,
         out_dtype=d.type.dtype if d.type else None,
-        precision="high" if a.type.is_tf32 or b.type.is_tf32 else "highest",
+        precision="high" if is_tf32 else "highest",
         c=result if beta else None,
         c_dtype=c.type.dtype if beta and c.type else None,
         alpha=flags.get("alpha", 1),

@@ -73,7 +73,7 @@ def _problem(row: Row) -> Record:
         record["accum"] = str(Type(case.problem.accumulator))
     if not point.equation:
         return {**record, **point.extents, "gemm_kind": "universal", "batch_count": point.flags.get("batch_count", 1)}
-    extents = " ".join(f"{label}={extent}" for labels, extent in point.extents.items() for label in labels)
+    extents = " ".join(f"{label}={extent}" for label, extent in point.extent_of_each_label().items())
     folded = dict(zip(("m", "n", "k", "batch_count"), _folded(case) if case else [0] * 4, strict=True))
     return {**record, **folded, "equation": point.equation, "extents": extents}
 

@@ -52,6 +52,9 @@ class Point(NamedTuple):
     extents: Mapping[str, int]
     flags: Mapping[str, Any]
 
+    def extent_of_each_label(self) -> dict[str, int]:
+        return {label: extent for labels, extent in self.extents.items() for label in labels}
+
 
 @dataclass(frozen=True)
 class Space:
