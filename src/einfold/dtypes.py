@@ -58,5 +58,10 @@ def widest_float(dtype: DType) -> DType:
     return complex128 if dtype.kind == "complex" else float64
 
 
+def real_type(dtype: DType) -> DType:
+    """That of an element's real part."""
+    return {complex64: float32, complex128: float64}.get(dtype, dtype)
+
+
 def is_fp8(dtype: DType) -> bool:
     return dtype.kind == "float" and dtype.size == 1

@@ -91,7 +91,8 @@ class Plan:
         planned, result = self._program.call, self._program.result
         self._check_matches(call)
         call = replace(call, c=call.c or planned.c, torch_rules=planned.torch_rules)
-        if call.buffer and call.out_overlaps <= planned.out_overlaps:
+        adds_overlap = call.out_overlaps and not planned.out_overlaps
+        if call.buffer and not adds_overlap:
             call = replace(call, workspace_limit=planned.workspace_limit)  # a buffer of `workspace_size` must serve
         if replace(call, buffer=planned.buffer) == planned:
             return self._program
@@ -103,7 +104,7 @@ class Plan:
             raise TypeError(
                 f"This alpha, beta or scale makes the result {program.result.dtype}, not the planned {result.dtype}."
             )
-        needs_no_more = call.out_overlaps <= planned.out_overlaps and call.workspace_limit == planned.workspace_limit
+        needs_no_more = not adds_overlap and call.workspace_limit == planned.workspace_limit
         if program.workspace_size > self.workspace_size and needs_no_more:
             return compile_call(replace(call, workspace_limit=self.workspace_size))
         return program

@@ -54,6 +54,17 @@ class Call:
         return {role: operand for role in EPILOGUE_INPUTS if (operand := getattr(self, role))}
 
     @property
+    def epilogue_reads(self) -> dict[Role, Operand]:
+        """The same, but for a c whose beta is 0."""
+        _, beta_type = self.scaling
+        return {role: operand for role, operand in self.epilogue_inputs.items() if role != "c" or beta_type}
+
+    @property
+    def arrays(self) -> dict[str, Operand]:
+        """All of them, by name, in the order of a runner's arguments."""
+        return name_arrays(self.operands, (self.c, self.scale_a, self.scale_b, self.out, self.buffer))
+
+    @property
     def scales(self) -> list[Operand]:
         return [scale for scale in (self.scale_a, self.scale_b) if scale]
 

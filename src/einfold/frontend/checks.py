@@ -7,7 +7,7 @@ from ..arrays.spec import broadcasts, dense_strides, fortran_strides
 from ..dtypes import DType
 from ..problem import MAX_ALIGNMENT, alignment_of
 from . import notation
-from .call import Call, name_arrays
+from .call import Call
 from .lowering import Contraction
 from .notation import Equation, Shape, Subscripts
 from .operand_order import find_products
@@ -72,8 +72,7 @@ def check_buffer_address(spec: Spec, address: int) -> None:
 
 def _check_arguments(call: Call, equation: Equation) -> None:
     shape, request = equation.shape, call.request
-    extras = call.c, call.scale_a, call.scale_b, call.out, call.buffer
-    for name, operand in name_arrays(call.operands, extras).items():
+    for name, operand in call.arrays.items():
         low, high = operand.spec.span
         if high - low > _MAX_SPAN:
             raise ValueError(f"{name} would span more than 2**62 bytes: it is {operand.spec}.")

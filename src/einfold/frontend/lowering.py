@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..arrays import Operand, Spec
 from ..arrays.spec import dense_strides
-from ..dtypes import DType, complex64, float32, float64, is_inexact
+from ..dtypes import DType, complex64, float32, is_inexact, real_type
 from ..problem import ROLES, Element, Mode, Problem, Role
 from .call import Call
 from .notation import Equation, Subscripts
@@ -137,7 +137,7 @@ class Lowering:
         """A temporary with the factors' product, summed over the labels that the layout lacks."""
         accumulator = self._types.accumulator
         if dtype.kind == "complex" and all(term.element.dtype.kind != "complex" for term in factors):
-            dtype = accumulator = float32 if dtype == complex64 else float64
+            dtype = accumulator = real_type(dtype)
         product = self._temporary(layout, dtype)
         self._emit(verb, factors, {}, product, accumulator, accumulator)
         return product
@@ -160,8 +160,7 @@ class Lowering:
         output = self._equation.output
         inputs = {
             role: Term.of(EPILOGUE_SLOTS[role], output[len(output) - len(operand.spec.shape) :], operand)
-            for role, operand in call.epilogue_inputs.items()
-            if role != "c" or call.scaling[1]
+            for role, operand in call.epilogue_reads.items()
         }
         if len(factors) == 2:
             verb = "multiply"

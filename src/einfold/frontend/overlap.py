@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Spec
 from ..cpu.memory import viewer
-from .call import Call, name_arrays
+from .call import Call
 
 _MAX_WORK = 10_000  # the exact question is NP-hard; past this much search, the answer is yes
 _ANY_ADDRESS = 1 << 62
@@ -30,11 +30,11 @@ class Aliasing:
     """Checks the addresses of a call's arrays: the operands, then those of its EXTRAS that it has."""
 
     def __init__(self, call: Call) -> None:
-        arrays = name_arrays(call.operands, (call.c, call.scale_a, call.scale_b, call.out, call.buffer))
+        arrays = call.arrays
         self._names = list(arrays)
         self._footprints = [Footprint(operand.spec) for operand in arrays.values()]
         self._c, self._out = len(call.operands), len(call.operands) + len(call.epilogue_inputs)
-        self._read = [index for index in range(self._out) if self._names[index] != "c" or call.scaling[1]]
+        self._read = [*range(len(call.operands)), *map(self._names.index, call.epilogue_reads)]
         self._read_but_c = [index for index in self._read if self._names[index] != "c"]
         self._c_may_be_out = bool(call.c and call.out and _same_elements(call.c.spec, call.out.spec))
 

@@ -16,6 +16,7 @@ from ..dtypes import (
     int64,
     is_fp8,
     is_inexact,
+    real_type,
     uint16,
     uint32,
     uint64,
@@ -50,7 +51,7 @@ def holds(wide: DType, narrow: DType) -> bool:
     if _KINDS.index(wide.kind) < _KINDS.index(narrow.kind):
         return False
     if wide.kind == "complex" and narrow.kind != "complex":
-        return holds(float32 if wide == complex64 else float64, narrow)
+        return holds(real_type(wide), narrow)
     return wide.size > narrow.size or wide == float64
 
 
@@ -175,9 +176,7 @@ def _scaled_type(dtype: DType, call: Call) -> DType:
 
 
 def _scalar_type(accumulator: DType, result: DType, call: Call) -> DType:
-    needs = [accumulator, *(scale.spec.dtype for scale in call.scales)]
-    if call.c and call.scaling[1]:
-        needs.append(call.c.spec.dtype)
+    needs = [accumulator, *(operand.spec.dtype for operand in call.epilogue_reads.values())]
     factors = _factors(call) + _number_types(call)
     needs += filter(is_inexact, factors) if any(map(is_inexact, needs)) else factors
     # Where the result is no more precise than float32, an integer that meets a float does not call for float64.

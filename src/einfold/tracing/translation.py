@@ -86,5 +86,4 @@ def _operation(contraction: Contraction, order: list[int]) -> Operation:
         conj_a=bool(call.request.conj_a),
         conj_b=bool(call.request.conj_b),
     )
-    epilogue = tuple(role for role in call.epilogue_inputs if role != "c" or call.scaling[1])
-    return Operation(request, result.dtype.name, epilogue, call.workspace_limit)
+    return Operation(request, result.dtype.name, tuple(call.epilogue_reads), call.workspace_limit)

@@ -6,11 +6,11 @@ registers for the whole depth of the block.
 
 from typing import Any
 
-from ...dtypes import DType
+from ...dtypes import DType, real_type
 from ..records import Places
 from ..target import Target
 from .code import Code, Record, Value, Variable
-from .numbers import broadcast, join, multiply_add, plus, real_type, vector_type
+from .numbers import broadcast, join, multiply_add, plus, vector_type
 from .step import Step
 
 _FRACTION_BITS = 16

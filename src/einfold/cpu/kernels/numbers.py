@@ -5,17 +5,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from ...dtypes import DType, bfloat16, complex64, float8_e4m3fn, float8_e5m2, float16, float32, float64, is_exact
+from ...dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, float64, is_exact, real_type
 from ..target import Target
 from .code import INT, WORD, Value
 
 _FRACTION_BITS = {float8_e4m3fn: 3, float8_e5m2: 2, float16: 10, bfloat16: 7}
 _FLOAT, _BYTE = ir.FloatType(), ir.IntType(8)
 _INFINITY = 0x7F800000
-
-
-def real_type(dtype: DType) -> DType:
-    return dtype if dtype.kind != "complex" else float32 if dtype == complex64 else float64
 
 
 def vector_type(dtype: DType, count: int) -> Any:
