@@ -18,9 +18,8 @@ from .signals import Signals
 from .streams import Streams
 from .watchdog import Watchdog
 
-Share = Callable[
-    [int], list[torch.Tensor]
-]  # allocates so many bytes on each rank, and returns this rank's view of each
+# Allocates so many bytes on each rank, and returns this rank's view of each.
+Share = Callable[[int], list[torch.Tensor]]
 
 
 class SymmetricLink(Link):

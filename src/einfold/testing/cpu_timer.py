@@ -8,6 +8,7 @@ from .timer import Key, Run, Timer, repeats_within
 
 _BUDGET_SECONDS = 1.0
 _FAR_BEHIND, _LONG_SECONDS = 3, 0.05
+_NAP_SECONDS, _MOST_NAPS = 0.01, 30
 
 
 class CpuTimer(Timer):
@@ -33,10 +34,10 @@ def _seconds(run: Run) -> float:
     return timeit(lambda: results.append(run()), timer=time.perf_counter, number=1)  # it holds off garbage collection
 
 
-def _wait_for_idle_threads(step_seconds: float = 0.01, steps: int = 30) -> None:
+def _wait_for_idle_threads() -> None:
     """Thread pools spin after their work, OpenBLAS's for a tenth of a second, and would slow the next library."""
-    for _ in range(steps):
+    for _ in range(_MOST_NAPS):
         used = time.process_time()
-        time.sleep(step_seconds)
-        if time.process_time() - used < step_seconds / 10:
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - used < _NAP_SECONDS / 10:
             return
