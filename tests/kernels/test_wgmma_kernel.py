@@ -35,7 +35,7 @@ def test_float16(device):
 def test_tma_fills_a_word_that_the_edge_cuts_with_zeros(device, equation):
     padded = Tensor("bfloat16", pad=3)
     schedule = in_place(device, equation, {"m": 133, "n": 69, "k": 77}, padded, padded)
-    assert_plan_has(schedule, "Tma<A>,Tma<B>")
+    assert_plan_has(schedule, "Tma,Tma")
 
 
 @pytest.mark.parametrize("width", [16, 32, 64, 128])
@@ -68,7 +68,7 @@ def test_each_swizzle_width(device, equation, width):
 )
 def test_each_width_of_wgmma(device, equation, tile):
     extents = {label: 2 * size + 8 for label, size in zip("mnk", tile, strict=True)}
-    assert_plan_has(in_place(device, equation, extents, tile=tile), "tile {}x{}x{}".format(*tile), "Tma<A>,Tma<B>")
+    assert_plan_has(in_place(device, equation, extents, tile=tile), "tile {}x{}x{}".format(*tile), "Tma,Tma")
 
 
 def test_a_tile_of_512_rows_along_one_mode(device):
@@ -123,7 +123,7 @@ def test_one_operand_by_tma_and_one_by_gather(device, unaligned, aligned, offset
 def test_a_cluster_shares_its_loads(device, equation, cluster, tiles):
     extents = {"m": 128 * tiles[0] - 8, "n": 64 * tiles[1] - 8, "k": 200}
     schedule = in_place(device, equation, extents, cluster=cluster, stages=3)
-    assert_plan_has(schedule, "cluster {}x{}".format(*cluster), "Tma<A>,Tma<B>")
+    assert_plan_has(schedule, "cluster {}x{}".format(*cluster), "Tma,Tma")
     assert schedule.launches[0].cluster == 2
 
 
@@ -144,7 +144,7 @@ def test_the_spare_block_of_a_cluster_stores_nothing_in_a_batch(device, cluster)
     extents = {"l": 2, "i": 3, "m": 120, "j": 3, "n": 56, "k": 72}
     tile = {"m": 128, "n": 64, "k": 64}
     schedule = in_place(device, "ilmk,jlnk->limjn", extents, tile=tile, cluster=cluster)
-    assert_plan_has(schedule, "Tma<A>,Tma<B>", "cluster {}x{}".format(*cluster))
+    assert_plan_has(schedule, "Tma,Tma", "cluster {}x{}".format(*cluster))
 
 
 @pytest.mark.parametrize("stages", [2, 3, 5])
@@ -167,7 +167,7 @@ def test_a_multi_mode_tile_with_ragged_edges(device, ragged):
     tile = {"a": 32, "b": 4, "i": 32, "j": 2, "k": 8, "l": 8}
     extents = {label: size + (size if label not in ragged else 8 if size == 32 else 1) for label, size in tile.items()}
     schedule = in_place(device, "lbka,kjli->bjai", extents, tile=tile)
-    assert_plan_has(schedule, "tile 128x64x64", "a:32", "b:4", "i:32", "j:2", "k:8", "l:8", "Tma<A>,Tma<B>")
+    assert_plan_has(schedule, "tile 128x64x64", "a:32", "b:4", "i:32", "j:2", "k:8", "l:8", "Tma,Tma")
 
 
 def test_a_multi_mode_tile_by_gather(device):

@@ -33,7 +33,7 @@ def wgmma(dtype, rows=128, columns=64, depth_bytes=128, split_k=1, **config):
 
 
 def assert_multiplies(schedule, a, b):
-    assert_plan_has(schedule, f"SwizzledTile<{IN_CPP[a]},128,", f"SwizzledTile<{IN_CPP[b]},64,", "Tma<A>,Tma<B>")
+    assert_plan_has(schedule, f"SwizzledTile<{IN_CPP[a]},128,", f"SwizzledTile<{IN_CPP[b]},64,", "Tma,Tma")
 
 
 @pytest.mark.parametrize(("a", "b"), list(product(["int8", "uint8"], repeat=2)))
@@ -113,7 +113,7 @@ def test_each_swizzle_width(device, dtype, width):
 def test_clusters_batches_and_split_k(device, dtype, cluster, slices):
     case = case_of("imk,nik->imn", RAGGED | {"i": 2}, dtype, alpha=-3)
     schedule = case.check(device, wgmma(dtype, cluster=cluster, split_k=slices, stages=2))
-    assert_plan_has(schedule, "cluster {}x{}".format(*cluster), f"split-K {slices}", "Tma<A>,Tma<B>")
+    assert_plan_has(schedule, "cluster {}x{}".format(*cluster), f"split-K {slices}", "Tma,Tma")
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_without_workspace_a_gather_transposes_to_k_major(device, dtype):
 @pytest.mark.parametrize("depth", [192, 256])
 def test_a_tile_deeper_than_the_gathers_table_is_packed_or_refused(device, depth):
     case, config = case_of("mk,nk->mn", RAGGED, Tensor("int8", offset=8)), wgmma("int8", depth_bytes=depth)
-    assert_plan_has(case.check(device, config), "A: packed", "Tma<A>,Tma<B>")
+    assert_plan_has(case.check(device, config), "A: packed", "Tma,Tma")
     with pytest.raises(ValueError, match="0 bytes of workspace"):
         case.compute(device, config, 0)
 

@@ -134,7 +134,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
 #pragma unroll 1
       for (u32 column = 0; column < (STAGES_C ? columns_in(chunks) : CHUNK); column += CHUNK, chunks.advance()) {
         open_chunk(true);
-        arrive_as_warp(chunks.full());
+        ptx::arrive(chunks.full());
       }
     }
 
@@ -168,7 +168,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
             put(chunks.data() + row_at[i], column, value_of(0), value_of(1));
           }
         }
-        arrive_as_warp(chunks.full());
+        ptx::arrive(chunks.full());
       }
     }
 
@@ -253,7 +253,6 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
       return tensors.space.offset<ROLE>(tensors.l, work.l, 0);
     }
 
-    // The consumers have read the last tile's vectors, since they have staged all of it.
     template <bool OF_ROWS> DEVICE void fetch_vectors(const Work& work) const {
       constexpr int COUNT = OF_ROWS ? ROWS_PER_THREAD : COLUMNS_PER_THREAD;
       Affine* affines = reinterpret_cast<Affine*>(vectors.data()) + (OF_ROWS ? 0 : ROWS);
@@ -277,6 +276,14 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
         if (thread + i * THREADS < (OF_ROWS ? ROWS : COLUMNS)) affines[thread + i * THREADS] = mine[i];
     }
 
+    // The consumers have read the last tile's vectors, since they have staged all of it.
+    DEVICE void publish_vectors(const Work& work) const {
+      if constexpr (HAS_VECTORS) {
+        fetch_vectors<true>(work), fetch_vectors<false>(work);
+        ptx::arrive(vectors.full());
+      }
+    }
+
     // Brings these columns of an input into L2, if it is contiguous along the lines.
     template <Role ROLE> DEVICE void prefetch(i64 origin, u32 first_column, u32 end_column) const {
       constexpr u32 STEP = 32 / sizeof(typename Output::template Element<ROLE>), SECTORS = ceil_div(LINE, STEP);
@@ -292,10 +299,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
     }
 
     DEVICE void store(const Work& work) {
-      if constexpr (HAS_VECTORS) {
-        fetch_vectors<true>(work), fetch_vectors<false>(work);
-        arrive_as_warp(vectors.full());
-      }
+      publish_vectors(work);
       ptx::sync_team<2, THREADS>();
       i64 origin[ROLES];
       origin[D] = locate<D>(work) + work.piece.index * p.slice_stride;
@@ -309,7 +313,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
         chunks.wait_until_full();
         if (MAY_PASS && ptx::uniform(is_blank(chunks))) column = COLUMNS;
         else drain(origin, column);
-        arrive_as_warp(chunks.empty());
+        ptx::arrive(chunks.empty());
       }
     }
 

@@ -11,7 +11,6 @@ struct GatherParams { u32 tables_at; };
 template <Role ROLE, class Tile, class Source, int WIDTH> struct Gather {
   using Params = GatherParams;
   using Element = typename Tile::Element;
-  static constexpr Role OPERAND = ROLE;
   static constexpr int ARRIVALS = WARPGROUP;
   static constexpr bool GATHERS = true;
   static constexpr int K_TILES_IN_TABLE = WARPGROUP / Tile::DEPTH, ROWS_PER_THREAD = ceil_div(Tile::ROWS, WARPGROUP);
@@ -29,10 +28,9 @@ template <Role ROLE, class Tile, class Source, int WIDTH> struct Gather {
   const char* base;
   u32 tabled_rows = NONE, first_tabled_k = NONE, k_in_table;
 
-  DEVICE static void warm_up(const Params&) {}
-
   DEVICE Gather(const Params& p, const Tensors& tensors, const Scheduler&) : p(p), tensors(tensors) {}
 
+  DEVICE static u32 operand() { return ROLE; }
   DEVICE static void sync() { ptx::sync_team<1, WARPGROUP>(); }
 
   DEVICE void begin(const Work& work) {

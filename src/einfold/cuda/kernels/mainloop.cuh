@@ -3,6 +3,8 @@
 //   template <bool GATHERED> static void run(Sums&, const Params&, const Tensors&, const Scheduler&, const Work&,
 //                                            Ring& stages, u32 warp);
 //
+// A warp frees a stage by so many RELEASES, which are arrivals at its barrier.
+//
 // A warp holds blocks of 16 x 8 sums, ROW_STEP and COLUMN_STEP apart from first_row(warp) and first_column(warp).
 // Of a block, lane 4g + q has rows g and g + 8 and columns 2q and 2q + 1, as tensor cores leave them.
 #pragma once

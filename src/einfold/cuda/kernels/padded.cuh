@@ -27,7 +27,7 @@ template <class Products, class TileA, class TileB, int WARP_COLUMNS> struct War
   using Sum = typename Products::template Sum<typename TileA::Element, typename TileB::Element>;
   static constexpr int ROWS = TileA::ROWS, COLUMNS = TileB::ROWS, ROW_STEP = 16, COLUMN_STEP = 8 * WARP_COLUMNS;
   static constexpr int ROW_BLOCKS = ROWS * WARP_COLUMNS / 128, COLUMN_BLOCKS = COLUMNS / COLUMN_STEP;
-  static constexpr int SUM_REGISTERS = ROW_BLOCKS * COLUMN_BLOCKS * sizeof(Sum);
+  static constexpr int SUM_REGISTERS = ROW_BLOCKS * COLUMN_BLOCKS * sizeof(Sum), RELEASES = WARP;
 
   DEVICE static u32 first_row(u32 warp) { return warp / WARP_COLUMNS * ROW_BLOCKS * ROW_STEP; }
   DEVICE static u32 first_column(u32 warp) { return warp % WARP_COLUMNS * 8; }
@@ -44,7 +44,7 @@ template <class Products, class TileA, class TileB, int WARP_COLUMNS> struct War
       stages.wait_until_full();
       const char *in_a = stages.data() + my_a, *in_b = stages.data() + my_b;
       Products::template add<TileA, TileB, COLUMN_STEP>(sums, in_a, in_b, tensors.operands);
-      arrive_as_warp(stages.empty());
+      ptx::arrive(stages.empty());
     }
   }
 };

@@ -36,10 +36,4 @@ struct Ring {
   }
 };
 
-// One arrival for the whole warp.
-DEVICE void arrive_as_warp(u64* barrier) {
-  ptx::sync_warp();
-  if (ptx::thread_index() % WARP == 0) ptx::arrive(barrier);
-}
-
 }  // namespace einfold

@@ -52,10 +52,7 @@ template <class Finish, int CHUNK, bool LINES_ARE_ROWS, bool MAY_PASS, int THREA
 
   DEVICE void turn_to(const Work& work) {
     storer.template prefetch<C>(origin[C], Finish::columns_in(storer.chunks), COLUMNS);
-    if constexpr (Finish::HAS_VECTORS) {
-      storer.template fetch_vectors<true>(work), storer.template fetch_vectors<false>(work);
-      arrive_as_warp(storer.vectors.full());
-    }
+    storer.publish_vectors(work);
     origin[D] = storer.template locate<D>(work);
     storer.tabled_m = work.m, storer.tabled_n = work.n;
     sync();

@@ -38,7 +38,7 @@ struct WgmmaParams { Matrix a, b; };
 template <class TileA, class TileB> struct WarpgroupProducts {
   using Params = WgmmaParams;
   static constexpr int ROWS = TileA::ROWS, COLUMNS = TileB::ROWS, ROW_STEP = 64, COLUMN_STEP = 8;
-  static constexpr int ROW_BLOCKS = ROWS / 128, COLUMN_BLOCKS = COLUMNS / 8;
+  static constexpr int ROW_BLOCKS = ROWS / 128, COLUMN_BLOCKS = COLUMNS / 8, RELEASES = 1;
   static constexpr int STEPS = TileA::DEPTH * sizeof(typename TileA::Element) / 32;
 
   DEVICE static u32 first_row(u32 warp) { return warp / 4 * (ROWS / 2) + warp % 4 * 16; }

@@ -59,10 +59,10 @@ Box = struct("Box", at=c_uint16 * 5, shared_at=c_uint16)
 TmaParams = struct(
     "TmaParams",
     map=c_uint64 * 16,
-    **u32s("boxes tile_bytes multicast row_moves_end k_moves_end l_moves_end"),
+    **u32s("role boxes tile_bytes multicast row_moves_end k_moves_end l_moves_end"),
     moves=Move * MAX_MOVES,
     box=Box * MAX_BOXES,
-    padding=c_uint8 * 40,
+    padding=c_uint8 * 36,
 )
 GatherParams = struct("GatherParams", tables_at=c_uint32)
 Matrix = struct("Matrix", **u32s("next_64_rows next_plane high"), low=c_uint32 * 8)

@@ -107,18 +107,14 @@ def _contraction(design: Design, gpu: Gpu, places: Places) -> Launch:
 
     producers, maps = [], {}
     tables_at = shared.tables_at + design.epilogue.table_bytes(design.m.size, design.n.size)
-    for role, load, place, sharers in zip(
-        "AB", (design.a.load, design.b.load), (places["a"], places["b"]), design.cluster[::-1], strict=False
-    ):
+    for role, (load, *_), sharers in zip(ROLES, (design.a, design.b), design.cluster[::-1], strict=False):
         if load.boxes:
-            member, maps[len(members)] = load.boxes.encode(sharers > 1, place)
-            producers.append(template("Tma", role))
+            member, maps[len(members)] = load.boxes.encode(role, sharers > 1, places[role])
+            producers.append("Tma")
         else:
-            member = params.GatherParams(tables_at)
+            member, width = params.GatherParams(tables_at), load.word_bytes // load.source.size
             tables_at += shared_memory.gather_table_bytes(load.tile.rows)
-            producers.append(
-                template("Gather", role, family.tile_type(load.tile), load.source, load.word_bytes // load.source.size)
-            )
+            producers.append(template("Gather", role.upper(), family.tile_type(load.tile), load.source, width))
         members.append(member)
 
     data, offsets = params.lay_out(members)

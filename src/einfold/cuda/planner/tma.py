@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...layout import Layout, zipped_divide
 from ...layout.nested import leaves
-from ...problem import Role, size
+from ...problem import ROLES, Role, size
 from ...rounding import ceil_div
 from ..launch import Place, TensorMap
 from ..swizzles import SWIZZLES
@@ -125,11 +125,12 @@ class Boxes:
             return 1
         return prod(span.tile for span in along) // self.slab_elements
 
-    def encode(self, multicast: bool, place: Place) -> tuple[Any, TensorMap]:
+    def encode(self, role: Role, multicast: bool, place: Place) -> tuple[Any, TensorMap]:
         dimensions = self.along[:1] + self.across + self.along[1:]
         box, corners = self._cut(dimensions, multicast)
+        tile_bytes = prod(box) * len(corners) * self.element_size
         packed = params.TmaParams(
-            boxes=len(corners), tile_bytes=prod(box) * len(corners) * self.element_size, multicast=multicast
+            role=ROLES.index(role), boxes=len(corners), tile_bytes=tile_bytes, multicast=multicast
         )
         for index, (corner, shared_at) in enumerate(corners):
             packed.box[index] = params.Box(corner, shared_at // 16)
