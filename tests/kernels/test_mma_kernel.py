@@ -37,6 +37,8 @@ def test_float32_widens(device, word_bytes):
         ("km,nk->mn", (128, 128, 16)),
         ("km,kn->nm", (256, 56, 16)),
         ("mk,nk->nm", (128, 80, 32)),
+        ("km,kn->mn", (128, 104, 16)),
+        ("mk,kn->nm", (96, 96, 16)),
     ],
 )
 def test_tile_shapes(device, equation, tile):

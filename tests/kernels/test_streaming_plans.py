@@ -2,16 +2,21 @@
 
 import re
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 
 import pytest
 from harness import assert_plan_has
+from hypothesis import given
+from hypothesis import strategies as st
 from streaming_cases import Boxed, Folded, dense_problem
 
 from einfold.config import Config
 from einfold.cuda import compiler
 from einfold.cuda.gpu import H100
 from einfold.cuda.planner import untiled
+from einfold.cuda.planner.streaming.copies import Copy
+from einfold.cuda.planner.streaming.digits import Digit, offsets, take_first
+from einfold.cuda.planner.streaming.fold import Fold
 
 
 def plan(equation, extents, dtype="float32", split_k=None, workspace_limit=inf, reduction=None):
@@ -39,6 +44,25 @@ def test_a_long_dot_is_split_as_far_as_the_workspace_allows():
     schedules = [plan("k,k->", {"k": 10**8}, workspace_limit=limit, reduction="parallel") for limit in (0, 160, inf)]
     assert [schedule.workspace_size for schedule in schedules[:2]] == [0, 160]
     assert schedules[2].launches[0].blocks > H100.multiprocessors
+
+
+@pytest.mark.parametrize("results", [512, 4096, 16384])
+def test_a_small_sum_is_spread_until_no_thread_waits_for_memory_twice(results):
+    fold = Fold.of(dense_problem("km->m", {"k": 128, "m": results}, "float32"), H100)
+    assert fold.bands * fold.useful_slices * 4 >= 128
+
+
+@given(st.lists(st.integers(2, 70), min_size=1, max_size=3), st.sampled_from([128, 256]))
+def test_a_box_loads_each_word_once(lengths, most_threads):
+    threads, steps = take_first([Digit(axis, range(length)) for axis, length in enumerate(lengths)], most_threads)
+    strides = [prod(lengths[:axis]) for axis in range(len(lengths))]
+    repeats = Copy(16, threads, steps, (strides,) * 3, 0, {}).repeats
+    words = [
+        step + thread
+        for step, first in zip(offsets(steps, strides), repeats, strict=True)
+        for thread in offsets(threads, strides)[first:]
+    ]
+    assert sorted(words) == list(range(prod(lengths)))
 
 
 def test_a_split_that_is_asked_for_is_followed_or_declined():

@@ -1,5 +1,8 @@
 """Schedules of several launches: split-K and packing."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 from devices import on_every_device, open_device
 from harness import (
@@ -7,6 +10,7 @@ from harness import (
     MMA_TILE,
     TILES,
     Case,
+    Workspace,
     assert_plan_has,
     assert_same_numbers,
     check,
@@ -82,6 +86,20 @@ def test_an_innermost_batch_mode_is_packed_away(device, batch):
 def test_wide_elements_are_packed_for_the_gather(device, dtype):
     extents, config = {"i": 8, "m": 131, "n": 101, "k": 37}, Config(tile=MMA_TILE, split_k=1)
     assert_plan_has(check(device, "mki,nki->imn", extents, dtype, config=config), "Mma<", "A: packed")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_last_word_that_a_gather_reads_of_a_packed_line_is_all_set(device, dtype):
+    """The line's modes lie apart in the source, so its elements are copied one by one."""
+    case = Case("kbai,nki->iabn", {"i": 8, "a": 37, "b": 3, "n": 301, "k": 37}, dtype)
+    device, memory_type = open_device(device)
+    schedule = case.plan(replace(device.gpu, multiprocessors=132), Config(tile=MMA_TILE, split_k=1))
+    assert_plan_has(schedule, "A: packed")
+    workspace = Workspace(memory_type, schedule.workspace_size)
+    assert_same_numbers(case.run(Launcher(schedule, device), memory_type, workspace), case.expected())
+    is_set = ~np.isnan(workspace.read().view(dtype)).reshape(-1, 16 // np.dtype(dtype).itemsize)
+    assert is_set.any()
+    assert (is_set.any(axis=1) == is_set.all(axis=1)).all()
 
 
 def test_interleaved_modes_are_packed(device):

@@ -35,7 +35,7 @@ template <int MODES> struct GeneralParams {
 
 template <class ElementA, class ElementB, class Sum, class Output, int MODES, Reduction REDUCTION> struct General {
   using Params = GeneralParams<MODES>;
-  static constexpr int LOG_THREADS = 8, THREADS = 1 << LOG_THREADS, BLOCKS_PER_SM = 3;
+  static constexpr int LOG_THREADS = 8, THREADS = 1 << LOG_THREADS, BLOCKS_PER_SM = 3, BATCH = 4;
 
   template <Role ROLE, class Element> DEVICE static Sum read(const Params& p, i64 offset) {
     return p.operands.template read<ROLE, Element, Sum>(offset);
@@ -63,9 +63,16 @@ template <class ElementA, class ElementB, class Sum, class Output, int MODES, Re
       i64 at[ROLES] = {origin[A], origin[B]};
       move(at, p, p.kept_modes + 1, p.all_modes, outer);
       Sum run{};
-#pragma unroll 4
-      for (; digit < stop; digit += step, first += step)
-        run = plus(run, term(p, at[A] + i64(digit) * inner.stride[A], at[B] + i64(digit) * inner.stride[B]));
+#pragma unroll 1
+      while (digit < stop) {
+        Sum terms[BATCH];  // no branch comes between their loads, so all are in flight at once
+        for (int i = 0; i < BATCH; ++i) {
+          i64 place = lesser(digit + i * step, stop - 1);
+          terms[i] = term(p, at[A] + place * inner.stride[A], at[B] + place * inner.stride[B]);
+        }
+        for (const Sum& each : terms)
+          if (digit < stop) run = plus(run, each), digit += step, first += step;
+      }
       sum = plus(sum, run);
     }
     return sum;

@@ -44,12 +44,19 @@ template <int PARTS> struct Pieces {
   }
 };
 
+// The ends of the copy's lines, from their last elements up to a whole word. All but `count` are in bytes.
+struct Tails {
+  i64 start, pitch;
+  u32 count, length;
+};
+
 struct PackParams {
   Operands operands;  // C is a flag, set to 1 if any element is unfit
   Group x, y;
   Divisor x_tiles;
   u32 reads_words, writes_words, writes_along_y;  // a word is 16 bytes; otherwise elements move one by one
   i64 plane_stride;
+  Tails tails;
   IndexSpace<2, 48> space;
 };
 
@@ -116,6 +123,16 @@ template <class Form, int X, int Y> struct Pack {
     if (!fit) *reinterpret_cast<u32*>(p.operands.address[C]) = 1;
   }
 
+  // Words bring their own zeros. After single elements these come apart, so that a gather of words reads nothing unset.
+  DEVICE static void clear_tails(const Params& p) {
+#pragma unroll 1
+    for (u64 line = u64(ptx::block_index()) * THREADS + ptx::thread_index(); line < p.tails.count;
+         line += u64(ptx::block_count()) * THREADS)
+#pragma unroll 1
+      for (u32 byte = 0; byte < p.tails.length; byte += sizeof(Target))
+        *reinterpret_cast<Raw<sizeof(Target)>*>(p.operands.address[D] + p.tails.start + line * p.tails.pitch + byte) = {};
+  }
+
   DEVICE static void run(const Params& p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
     u32 thread = ptx::thread_index(), y_tile = ptx::block_index(), x_tile = p.x_tiles.take_from(y_tile);
@@ -131,6 +148,7 @@ template <class Form, int X, int Y> struct Pack {
     ptx::sync_block();
     if (p.writes_along_y) p.writes_words ? write<TARGET_WORD, true>(p, shared) : write<1, true>(p, shared);
     else p.writes_words ? write<TARGET_WORD, false>(p, shared) : write<1, false>(p, shared);
+    if constexpr (Form::PLANES == 1) clear_tails(p);
   }
 };
 

@@ -19,7 +19,8 @@ struct BoxedMode {
   i64 stride[ROLES];
 };
 
-// Where a word lies in its tensor and in shared memory. `marks` has a bit field for each mode whose boxes overlap.
+// Where a word lies in its tensor and in shared memory. `marks` says which words to leave out. In D it has a bit field
+// for each mode whose boxes overlap. In an input's step it counts the first threads, whose words the step before has.
 struct Spot {
   i64 global;
   u32 shared, marks;
@@ -114,11 +115,12 @@ template <class ElementA, class ElementB, class Sum, class Output, int ROWS, int
   template <Role ROLE, int BYTES = 16> DEVICE static void load(const Params& p, const char* from, char* to) {
     if constexpr (BYTES > sizeof(Input<ROLE>))
       if (p.word_bytes[ROLE] < BYTES) return load<ROLE, BYTES / 2>(p, from, to);
-    u32 first = p.copies[ROLE].first_step, end = p.copies[ROLE].end_step;
+    u32 first = p.copies[ROLE].first_step, end = p.copies[ROLE].end_step, thread = ptx::thread_index();
     if constexpr (BYTES >= 4) {
 #pragma unroll 4
       for (u32 s = first; s < end; ++s)
-        ptx::copy_async<BYTES>(to + p.copy_steps[s].shared, from + p.copy_steps[s].global, true);
+        if (const Spot& step = p.copy_steps[s]; thread >= step.marks)
+          ptx::copy_async<BYTES>(to + step.shared, from + step.global, true);
     } else {
       constexpr int BATCH = 16;  // cp.async moves no less than 4 bytes, so these wait in registers
 #pragma unroll 1
@@ -128,7 +130,8 @@ template <class ElementA, class ElementB, class Sum, class Output, int ROWS, int
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) words[i] = *reinterpret_cast<const Raw<BYTES>*>(from + steps[i].global);
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) *reinterpret_cast<Raw<BYTES>*>(to + steps[i].shared) = words[i];
+        for (int i = 0; i < BATCH; ++i)
+          if (thread >= steps[i].marks) *reinterpret_cast<Raw<BYTES>*>(to + steps[i].shared) = words[i];
       }
     }
   }

@@ -37,8 +37,12 @@ def launch(
     planes: int = 1,
     plane_stride: int = 0,
     padded: Modes = (),
+    fills_words: bool = False,
 ) -> Launch:
-    """From A's strides to D's. The `padded` modes are D's innermost, and followed by room for a whole word."""
+    """From A's strides to D's. The `padded` modes are D's innermost, and followed by room for a whole word.
+
+    With `fills_words`, the rest of that word is sure to be written too.
+    """
     problem = Problem(by_stride(modes, "d"), (), (), (), source, None, None, target, dtypes.float32, dtypes.float32)
     source_word, target_word = WORD_BYTES // source.dtype.size, WORD_BYTES // target.dtype.size
     form = Form(target.dtype, planes)
@@ -52,6 +56,9 @@ def launch(
         writes_along_y=along_y,
         plane_stride=plane_stride * target.dtype.size,
     )
+    line_bytes, lines = size(padded) * target.dtype.size, size(modes) // size(padded)
+    if fills_words and line_bytes % WORD_BYTES and not packed.writes_words:
+        packed.tails = params.Tails(line_bytes, packed.plane_stride // lines, lines, -line_bytes % WORD_BYTES)
     params.fill_space(packed, (x, y), problem)
     return Launch(
         Kernel("pack.cuh", template("Pack", _form_type(source, form), x.size, y.size)),

@@ -16,6 +16,7 @@ from .tiling import by_stride
 _THREADS = 256
 _THREADS_TO_FILL = 1024  # on one multiprocessor
 _TERMS_PER_SECOND, _DIGITS_PER_SECOND = 5e9, 5e9  # on one multiprocessor
+_BATCH, _SECONDS_PER_BATCH = 4, 5e-7  # a thread waits for the loads of so many terms at a time
 _HANDICAP = 3  # those rates are rough, so the kernel has to win by a wide margin
 _FEW_MODES, _MOST_MODES = 8, 64  # room for the most makes the host's launch a fifth slower
 _WideMode = params.struct("WideMode", extent=c_uint64, narrow=params.Divisor, stride=params.Strides)
@@ -84,7 +85,8 @@ class General:
         problem, results = self.problem, size(self.problem.kept)
         work = results * size(problem.k) / _TERMS_PER_SECOND + results * len(problem.kept) / _DIGITS_PER_SECOND
         busy = max(problem.bytes / BANDWIDTH, work / self.gpu.multiprocessors)
-        return rates.LAUNCH_SECONDS + _HANDICAP * busy * max(self.useful_slices / slices, 1)
+        waiting = size(problem.k) / (slices * self._team * _BATCH) * _SECONDS_PER_BATCH
+        return rates.LAUNCH_SECONDS + waiting + _HANDICAP * busy * max(self.useful_slices / slices, 1)
 
     def describe(self, split: Split) -> tuple[str, ...]:
         return f"kernel general, summing in {split.sum}", f"{split} | copies 0"

@@ -14,10 +14,11 @@ from .params import template
 from .tiling import WORD_BYTES
 
 _SHAPES = (
-    *((128, columns) for columns in (128, 112, 96, 80, 64, 56, 48, 32, 24, 16, 8)),
+    *((128, columns) for columns in (128, 112, 104, 96, 80, 72, 64, 56, 48, 40, 32, 24, 16, 8)),
     *((256, columns) for columns in (64, 56, 48, 32, 24, 16, 8)),
     *((64, columns) for columns in (128, 96, 64, 32, 16)),
 )
+_REAL_SHAPES = ((96, 96),)  # complex fragments of A would not fit the registers
 # A coupled-cluster program has dozens of contractions, which would otherwise compile a kernel each.
 _F64_STOCK = (128, 128, 16), (128, 96, 16), (128, 32, 32)
 # Real multiply-adds in a cycle of an H100's multiprocessor.
@@ -31,6 +32,8 @@ class WarpFamily(Family):
 
     def column_step(self, rows: int, columns: int) -> int:
         """Two columns of warps read the least, but then complex fragments of A would not fit the registers."""
+        if rows % 64:  # four rows of warps would not have whole blocks
+            return 32
         return 16 if rows <= (64 if self.sum.kind == "complex" else 128) and columns % 16 == 0 else 8
 
     def cycles(self, rows: int, columns: int, depth: int) -> float:
@@ -104,7 +107,7 @@ def _family(
         most_sum_bytes -= 2**14
     shapes = tuple(
         (rows, columns)
-        for rows, columns in _SHAPES
+        for rows, columns in _SHAPES + _REAL_SHAPES * (sum_type.kind != "complex")
         if rows * (columns + 8 * (rows == 256 and sum_type == dtypes.complex128)) * sum_type.size <= most_sum_bytes
     )
     stock = _F64_STOCK if a == b == sum_type == dtypes.float64 and gpu.is_hopper else ()

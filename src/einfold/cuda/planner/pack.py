@@ -77,8 +77,18 @@ class Packing:
         """With the operand's strides as A's and the copy's as D's."""
         return tuple(Mode(mode.label, mode.extent, a=mode.stride(self.role), d=d) for mode, d in self.strides().items())
 
-    def launch(self, source: Element, places: Places) -> Launch:
+    def launch(self, source: Element, places: Places, is_gathered: bool) -> Launch:
+        """TMA stops at the end of a line, but a gather reads whole words."""
         modes = self.modes
         padded, planes = modes[: len(self._placed[0][0].modes)], self.form.planes
         target = Element(self.form.dtype)
-        return copying.launch(modes, source, target, places, planes=planes, plane_stride=self.elements, padded=padded)
+        return copying.launch(
+            modes,
+            source,
+            target,
+            places,
+            planes=planes,
+            plane_stride=self.elements,
+            padded=padded,
+            fills_words=is_gathered,
+        )

@@ -80,6 +80,7 @@ EpilogueParams = struct(
     row_digits=RowDigit * MAX_ROW_DIGITS,
 )
 StagedCParams = struct("StagedCParams", base=EpilogueParams, c=Walk)
+Tails = struct("Tails", start=c_int64, pitch=c_int64, **u32s("count length"))
 PackParams = struct(
     "PackParams",
     operands=Operands,
@@ -87,6 +88,7 @@ PackParams = struct(
     x_tiles=Divisor,
     **u32s("reads_words writes_words writes_along_y"),
     plane_stride=c_int64,
+    tails=Tails,
     space=struct("IndexSpace", axes=PackedAxis * 2, carries=Carry * MAX_MODES),
 )
 

@@ -27,7 +27,8 @@ def schedule(design: Design, gpu: Gpu, config: Config, gate: Place | None = None
         source = places[role]
         if feed.packing and (element := design.problem.element(role)):
             copy = places[role] = Place("workspace", offset)
-            packs.append(feed.packing.launch(element, {"a": source, "c": gate or copy, "d": copy}))
+            ends: Places = {"a": source, "c": gate or copy, "d": copy}
+            packs.append(feed.packing.launch(element, ends, is_gathered=not feed.load.boxes))
         notes.append(f"{source.base.upper()}: {_describe_feed(feed)}")
 
     choice, design = design.choice(gpu), _reading_copies(design)

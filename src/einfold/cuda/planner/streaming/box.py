@@ -202,6 +202,9 @@ class _Box:
             _fill_walk(walk, copy.threads, copy.strides)
             walk.first_step = step
             walk.end_step = _fill(packed.copy_steps, step, copy.steps, copy.strides)
+            if role != "d":
+                for index, threads in enumerate(copy.repeats, step):
+                    packed.copy_steps[index].marks = threads
             step = round_up(walk.end_step, structs.COPY_BATCH)
             walk.origin.shared = shared_at
             setattr(packed.products.origin, role, shared_at)

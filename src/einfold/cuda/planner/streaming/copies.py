@@ -1,8 +1,9 @@
 """How a block moves a tensor's share of a box between global and shared memory."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from .digits import Digit, take_first
+from .digits import Digit, count, take_first
 from .shape import Shape, Tensor
 from .staging import Share
 
@@ -47,6 +48,16 @@ class Copy:
         threads, steps = take_first([Digit(index, range(run.length)) for index, run in enumerate(runs)], most_threads)
         strides = [run.global_stride for run in runs], [run.shared_stride for run in runs], marks
         return cls(word, threads, steps, strides, guards, overlaps)
+
+    @property
+    def repeats(self) -> list[int]:
+        """For each step, the first threads that would copy a word again, since a run stepped back to end at the edge."""
+        if not (self.threads and self.steps) or self.threads[-1].axis != self.steps[0].axis:
+            return [0] * count(self.steps)
+        *inner, (_, run) = self.threads
+        starts = self.steps[0].places
+        again = [0, *(before + len(run) - start for before, start in pairwise(starts))]
+        return [places * count(inner) for places in again] * count(self.steps[1:])
 
 
 def _runs(shape: Shape, tensor: Tensor, layout: Share) -> list[_Run]:

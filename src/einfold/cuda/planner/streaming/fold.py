@@ -32,6 +32,7 @@ class Fold:
     lanes: int
     columns: int
     bands: int
+    batches: int  # that a thread aims for
 
     @classmethod
     def of(cls, problem: Problem, gpu: Gpu) -> "Fold | None":
@@ -47,18 +48,21 @@ class Fold:
             return None
         word, terms, batch = width * problem.a.dtype.size, size(summed), _batch(problem, inner, width)
 
+        # A small sum is all latency, so it is spread over the whole GPU before any thread gets a second batch.
+        batches = min(ceil_div(size(kept) * terms, _blocks_at_once(problem, gpu) * _THREADS * batch), _BATCHES)
+
         # Lanes take the terms that come before any result in memory: a sector at least, then a batch for each.
         leading = size(summed[: next((index for index, (_, is_summed) in enumerate(modes) if not is_summed), None)])
         lanes = min(leading, max(SECTOR_BYTES // word, ceil_div(terms, batch)), WARP)
         lanes = 1 << (lanes - 1).bit_length()
         # Columns lengthen the block's run, and take whatever threads the bands have no use for.
         team = _THREADS // lanes
-        bands = max(terms // (lanes * batch * _BATCHES), 1)
-        run_columns = 1 if leading > lanes else ceil_div(_RUN_BYTES, lanes * word)
+        bands = max(terms // (lanes * batch * batches), 1)
+        run_columns = 1 if leading > lanes else ceil_div(min(batches * LINE_BYTES, _RUN_BYTES), lanes * word)
         columns = max(team // bands, run_columns * size(problem.n))
         columns = min(1 << (columns - 1).bit_length(), team, size(kept))
         bands = min(team // columns, ceil_div(terms, lanes))
-        return cls(problem, gpu, inner, width, kept, summed, lanes, columns, bands)
+        return cls(problem, gpu, inner, width, kept, summed, lanes, columns, bands, batches)
 
     def for_problem(self, problem: Problem) -> "Fold":
         """For the same operands with another D."""
@@ -104,14 +108,13 @@ class Fold:
 
     @property
     def blocks_at_once(self) -> int:
-        """By `Fold::BLOCKS_PER_SM`."""
-        return (3 if self.problem.b else 4) * self.gpu.multiprocessors
+        return _blocks_at_once(self.problem, self.gpu)
 
     @property
     def useful_slices(self) -> int:
         """As many as make one wave of blocks, or else two. A ragged wave costs more than few blocks do."""
         waves = 1 if 2 * self.blocks <= self.blocks_at_once else 2
-        most = min(waves * self.blocks_at_once // self.blocks, self.terms // (_BATCHES * self._terms_at_once))
+        most = min(waves * self.blocks_at_once // self.blocks, self.terms // (self.batches * self._terms_at_once))
         return max(most, 1)
 
     def seconds(self, slices: int) -> float:
@@ -192,6 +195,11 @@ class Fold:
             threads=_THREADS,
             shared_memory=max(joined_bytes, WORD_BYTES),  # a ticket passes through it too
         )
+
+
+def _blocks_at_once(problem: Problem, gpu: Gpu) -> int:
+    """By `Fold::BLOCKS_PER_SM`."""
+    return (3 if problem.b else 4) * gpu.multiprocessors
 
 
 def _width(problem: Problem, inner: Mode, outer: Modes) -> int:
