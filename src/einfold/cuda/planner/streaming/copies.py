@@ -51,7 +51,7 @@ class Copy:
 
     @property
     def repeats(self) -> list[int]:
-        """For each step, the first threads that would copy a word again, since a run stepped back to end at the edge."""
+        """For each step, the first threads that would copy a word again, as a run stepped back to end at the edge."""
         if not (self.threads and self.steps) or self.threads[-1].axis != self.steps[0].axis:
             return [0] * count(self.steps)
         *inner, (_, run) = self.threads
