@@ -34,11 +34,10 @@ def run(
     start: int = 0,
     step: Annotated[int, typer.Option(help="10 takes one case of each problem, and 200 one of each kind.")] = 1,
     apart: Annotated[bool, typer.Option(help="An allocation for each tensor, with no margin.")] = False,
-    tiled: Annotated[bool | None, typer.Option(help="Only the cases with the tiled kernel, or without it.")] = None,
 ):
     """Run cases, and tally what they reached."""
     began, numbers, total = time.time(), range(start, sys.maxsize, step), Tally()
-    job = Job(device, seed, apart, tiled, began + seconds)
+    job = Job(device, seed, apart, began + seconds)
     if processes == 1:
         tallies = workers.in_this_process(job, numbers, count)
     else:
@@ -64,7 +63,7 @@ def replay(number: int, device: Device = "cuda", seed: int = 0, apart: bool = Fa
 
 
 @app.command()
-def sanitize(logs: Path = Path("build/sanitizers"), seconds: float = 60, shards: int = 3, seed: int = 0):
+def sanitize(logs: Path = Path("build/sanitizers"), seconds: float = 60, shards: int = 4, seed: int = 0):
     """Run one case of each kind under each of compute-sanitizer's tools, side by side, for so many seconds."""
     raise typer.Exit(not sanitizers.run_all(logs, seconds, shards, seed))
 

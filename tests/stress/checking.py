@@ -23,7 +23,6 @@ class Job:
     device: str
     seed: int = 0
     apart: bool = False  # whether each buffer is an allocation, with no margin
-    tiled: bool | None = None  # if set, only the cases that use the tiled kernel, or only those that do not
     deadline: float = inf
 
     def replay(self, number):
@@ -49,7 +48,7 @@ def _check_together(job, cases, tally):
         calls = [Call(case, buffers) for case, buffers in zip(cases, memory.on_device(), strict=True)]
     with tally.timing("planning, compiling and calling"):
         for call in calls:
-            call.attempt(call.plan, job.tiled)
+            call.attempt(call.plan)
         workspaces = devices.Copies([call.workspace() for call in calls], job.device, job.apart)
         for call, buffers in zip(calls, workspaces.on_device(), strict=True):
             call.attempt(call.run, buffers)
@@ -73,10 +72,10 @@ def _blank(case):
 
 
 class Call:
-    """A case on a device. It ends with a `program` that ran, a `refusal` or an `error`, unless it is left out."""
+    """A case on a device. It ends with a `program` that ran, a `refusal` or an `error`."""
 
     def __init__(self, case, buffers):
-        self.case, self.program, self.refusal, self.error, self._is_left_out = case, None, None, None, False
+        self.case, self.program, self.refusal, self.error = case, None, None, None
         tensors = case.tensors(buffers)
         self._arguments = case.problem.equation, *(tensors.pop(role) for role in "ab" if role in tensors)
         self._keywords = tensors | case.problem.keywords | {"alpha": case.alpha, "beta": case.beta}
@@ -85,7 +84,7 @@ class Call:
         self._workspace_size = 0
 
     def attempt(self, stage, *arguments):
-        if self.refusal or self.error or self._is_left_out:
+        if self.refusal or self.error:
             return
         try:
             stage(*arguments)
@@ -95,12 +94,9 @@ class Call:
             else:
                 self.error = "".join(traceback.format_exception(error, limit=-3))
 
-    def plan(self, tiled):
-        wants_buffer = self.case.problem.kind.workspace == "buffer"
-        if wants_buffer or tiled is not None:
-            plan = einfold.plan(*self._arguments, **self._keywords)
-            self._is_left_out = tiled is not None and tiled != ("\n  tile " in str(plan))
-            self._workspace_size = plan.workspace_size if wants_buffer and not self._is_left_out else 0
+    def plan(self):
+        if self.case.problem.kind.workspace == "buffer":
+            self._workspace_size = einfold.plan(*self._arguments, **self._keywords).workspace_size
 
     def workspace(self):
         """Exactly as large as the plan says, and full of garbage."""

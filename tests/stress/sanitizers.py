@@ -5,70 +5,53 @@ import re
 import subprocess
 import sys
 import time
-from typing import NamedTuple
 
 from .cases import CASES_A_KIND
 
+TOOLS = "memcheck", "synccheck", "initcheck", "racecheck"
 _GRACE_SECONDS = 45  # to start, and to finish the case in hand
 
 
-class Check(NamedTuple):
-    name: str
-    tool: str
-    selection: tuple[str, ...] = ()
-    must_be_clean: bool = True
-
-
-CHECKS = (
-    Check("memcheck", "memcheck"),
-    Check("synccheck", "synccheck"),
-    Check("initcheck", "initcheck"),
-    Check("racecheck", "racecheck", ("--no-tiled",)),
-    # It does not credit one lane's arrival at an mbarrier to the rest of the warp: see docs/figures.md.
-    Check("racecheck-tiled", "racecheck", ("--tiled",), must_be_clean=False),
-)
-
-
-def _command(check, shard, shards, seconds, seed):
+def _command(tool, shard, shards, seconds, seed):
     """A step of one more than a kind's cases moves on through the kinds' problems too."""
     step = CASES_A_KIND + 1
     options = {"--start": shard * step, "--step": shards * step, "--seconds": seconds, "--seed": seed}
-    run = [sys.executable, "-u", "-m", "stress", "run", "--apart", *check.selection]
+    run = [sys.executable, "-u", "-m", "stress", "run", "--apart"]
     run += [str(word) for option in options.items() for word in option]
     # einfold raises on the driver's errors itself, and cuda-bindings causes harmless ones as it looks for functions.
-    settings = f"--tool={check.tool}", "--report-api-errors=no", "--launch-timeout=0", "--print-limit=20"
+    settings = f"--tool={tool}", "--report-api-errors=no", "--launch-timeout=0", "--print-limit=20"
     return ["compute-sanitizer", *settings, *run]
 
 
 def run_all(logs, seconds, shards, seed):
-    """Whether every case passed, and every tool that must be was silent."""
+    """Whether every case passed, and every tool was silent."""
     logs.mkdir(parents=True, exist_ok=True)
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or all tensors lie in a few allocations
     running, deadline = [], time.time() + seconds + _GRACE_SECONDS
-    for check in CHECKS:
+    for tool in TOOLS:
         for shard in range(shards):
-            log, command = logs / f"{check.name}-{shard}.log", _command(check, shard, shards, seconds, seed)
+            log, command = logs / f"{tool}-{shard}.log", _command(tool, shard, shards, seconds, seed)
             with log.open("w") as file:
                 process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, process_group=0)
-            running.append((check, log, process))
+            running.append((log, process))
     verdicts = []
-    for check, log, process in running:
+    for log, process in running:
         try:
             process.wait(max(deadline - time.time(), 0))
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, 9)
             process.wait()
-        is_good, words = verdict(check, log.read_text(errors="replace"))
+        is_good, words = verdict(log.read_text(errors="replace"))
         print(f"{'ok' if is_good else 'FAILED':>6} {log}: {words}", flush=True)
         verdicts.append(is_good)
     return all(verdicts)
 
 
-def verdict(check, log):
+def verdict(log):
     """A run that ended without both summaries has not passed."""
     cases = re.search(r"^([\d,]+) cases of .* ([\d,]+) failed\.", log, re.MULTILINE)
     findings = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+) .*", log)
     if not (cases and findings):
         return False, "it did not finish"
-    is_good = cases[1] != "0" and cases[2] == "0" and (findings[1] == "0" or not check.must_be_clean)
+    is_good = cases[1] != "0" and cases[2] == "0" and findings[1] == "0"
     return is_good, f"{cases[1]} cases, {cases[2]} failed. {findings[0]}"

@@ -67,11 +67,6 @@ def test_the_first_kinds_reach_every_family_reduction_and_pass():
     assert reached("out") >= {"apart", "is c", "laid over c", "laid over a", "laid over b"}
 
 
-def test_racecheck_can_take_the_tiled_kernel_apart_from_the_others():
-    tiled, others = (check(Job("plans", tiled=each), one_of_each_kind(4)) for each in (True, False))
-    assert (tiled.kinds, others.kinds) == ({0, 1}, {2, 3})
-
-
 def test_a_case_depends_only_on_the_seed_and_its_number():
     def essence(seed, number):
         case = Case(seed, number)
@@ -161,20 +156,19 @@ def test_a_process_that_dies_fails_its_cases():
 
 
 @pytest.mark.parametrize(
-    ("name", "tally", "summary", "is_good"),
+    ("tally", "summary", "is_good"),
     [
-        ("memcheck", Tally(passed=1200), "ERROR SUMMARY: 0 errors", True),
-        ("memcheck", Tally(passed=9), "ERROR SUMMARY: 10 errors", False),
-        ("memcheck", Tally(passed=9, failed=10), "ERROR SUMMARY: 0 errors", False),
-        ("memcheck", Tally(), "ERROR SUMMARY: 0 errors", False),
-        ("memcheck", "Traceback", "ERROR SUMMARY: 0 errors", False),
-        ("racecheck", Tally(passed=9), "RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)", False),
-        ("racecheck-tiled", Tally(passed=9), "RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)", True),
+        (Tally(passed=1200), "ERROR SUMMARY: 0 errors", True),
+        (Tally(passed=9), "ERROR SUMMARY: 10 errors", False),
+        (Tally(passed=9, failed=10), "ERROR SUMMARY: 0 errors", False),
+        (Tally(), "ERROR SUMMARY: 0 errors", False),
+        ("Traceback", "ERROR SUMMARY: 0 errors", False),
+        (Tally(passed=9), "RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", True),
+        (Tally(passed=9), "RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)", False),
     ],
 )
-def test_a_sanitizers_verdict(name, tally, summary, is_good):
-    (each,) = (each for each in sanitizers.CHECKS if each.name == name)
-    assert sanitizers.verdict(each, f"{tally}\n========= {summary}\n")[0] == is_good
+def test_a_sanitizers_verdict(tally, summary, is_good):
+    assert sanitizers.verdict(f"{tally}\n========= {summary}\n")[0] == is_good
 
 
 def test_the_planned_workspace_serves_where_an_overlap_makes_it_smaller():
