@@ -1,5 +1,7 @@
 """B stays in its stages when every tile of D needs the same tiles of it."""
 
+from unittest.mock import Mock
+
 import pytest
 from devices import on_every_device
 from harness import TILES, Case, assert_plan_has, on_both_families
@@ -10,14 +12,18 @@ from einfold.cuda.planner import params
 
 pytestmark = on_every_device
 
-_, (*_, B_STAYS_AT) = params.lay_out(
-    [params.Tensors(), params.Scheduler(), params.RingPlace(), *[params.c_uint32()] * 2]
-)
 
+@pytest.fixture
+def b_stays(monkeypatch):
+    """Whether the kernel that was planned last is told so. B's producer is the last member of its parameters."""
+    spy = Mock(wraps=params.lay_out)
+    monkeypatch.setattr(params, "lay_out", spy)
 
-def b_stays(schedule):
-    (launch,) = (launch for launch in schedule.launches if launch.kernel.header == "contraction.cuh")
-    return bool(launch.params[B_STAYS_AT])
+    def is_told():
+        producers = (members[-1] for (members,), _ in reversed(spy.call_args_list))
+        return next(bool(producer.stays) for producer in producers if hasattr(producer, "stays"))
+
+    return is_told
 
 
 def tall(device, dtype, k_tiles, a=None, b=None, equation="mk,nk->mn", extents=None, split_k=1, **config):
@@ -30,21 +36,23 @@ def tall(device, dtype, k_tiles, a=None, b=None, equation="mk,nk->mn", extents=N
 
 @on_both_families
 @pytest.mark.parametrize(("k_tiles", "stages"), [(1, 2), (1, 3), (2, 4), (3, 3), (3, None)])
-def test_whole_laps_of_k_stay(device, dtype, k_tiles, stages):
-    assert b_stays(tall(device, dtype, k_tiles, stages=stages))
+def test_whole_laps_of_k_stay(device, b_stays, dtype, k_tiles, stages):
+    tall(device, dtype, k_tiles, stages=stages)
+    assert b_stays()
 
 
 @pytest.mark.parametrize(("a_offset", "b_offset"), [(1, 0), (4, 0), (0, 1), (0, 4), (2, 2)])
-def test_each_producer_lets_a_stage_pass(device, a_offset, b_offset):
+def test_each_producer_lets_a_stage_pass(device, b_stays, a_offset, b_offset):
     a, b = Tensor("bfloat16", offset=a_offset), Tensor("bfloat16", offset=b_offset)
     schedule = tall(device, "bfloat16", 2, a, b, stages=4)
     assert_plan_has(schedule, "A: gather" if a_offset else "A: TMA", "B: gather" if b_offset else "B: TMA")
-    assert b_stays(schedule)
+    assert b_stays()
 
 
 @pytest.mark.parametrize("cluster", [(2, 1), (1, 2)])
-def test_in_a_cluster(device, cluster):
-    assert b_stays(tall(device, "bfloat16", 2, stages=2, cluster=cluster))
+def test_in_a_cluster(device, b_stays, cluster):
+    tall(device, "bfloat16", 2, stages=2, cluster=cluster)
+    assert b_stays()
 
 
 @pytest.mark.parametrize(
@@ -52,5 +60,6 @@ def test_in_a_cluster(device, cluster):
     [{"stages": 3}, {"extents": {"n": 72}}, {"equation": "imk,ink->imn"}, {"split_k": 2}],
     ids=["part of a lap", "two columns of tiles", "a batch", "split K"],
 )
-def test_b_is_loaded_again_when_stages_change_hands(device, obstacle):
-    assert not b_stays(tall(device, "bfloat16", 2, **{"stages": 4} | obstacle))
+def test_b_is_loaded_again_when_stages_change_hands(device, b_stays, obstacle):
+    tall(device, "bfloat16", 2, **{"stages": 4} | obstacle)
+    assert not b_stays()

@@ -25,6 +25,7 @@ DEVICE bool elect_one() { return from_lane(thread_index(), WARP - 1) == i32(thre
 
 DEVICE void sync_warp() { machine::sync_warp(); }
 DEVICE void sync_block() { machine::sync_block(); }
+DEVICE void sync_roles() { machine::sync_block(); }
 template <int ID, int THREADS> DEVICE void sync_team() { machine::sync_team(ID, THREADS); }
 template <int ID, int THREADS> DEVICE bool any_in_team(bool yes) { return machine::any_in_team(ID, THREADS, yes); }
 DEVICE void sync_cluster() { machine::sync_cluster(); }
@@ -99,7 +100,7 @@ DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5],
   machine::multicast_box(to, map, at, barrier, 0b11);
 }
 
-template <class T> DEVICE void store_global(char* to, T word, bool valid) {
+template <bool SKIPS_L1 = false, class T> DEVICE void store_global(char* to, T word, bool valid) {
   if (!valid) return;
   machine::expect_aligned(to, sizeof(T), "store to global memory");
   memcpy(to, &word, sizeof(T));

@@ -32,8 +32,6 @@ struct Contraction {
     Tensors tensors;
     Scheduler scheduler;
     RingPlace stages;
-    u32 b_at;     // in a stage
-    u32 b_stays;  // every stage holds the same tile of B on every lap, so it is loaded on the first only
     u32 ticket_at;
     typename Mainloop::Params mainloop;
     typename Finish::Params epilogue;
@@ -63,37 +61,38 @@ struct Contraction {
   DEVICE static u32 start(const Params& p) {
     bool paired = p.scheduler.cluster_size() > 1;
     ptx::fence_barrier_init();
-    ptx::sync_team<4, THREADS>();
+    ptx::sync_roles();
     if (paired) ptx::sync_cluster();
     ptx::follow_previous_kernel();
     if constexpr (REDUCTION != Reduction::serial) return p.scheduler.cluster_index();
     u32* ticket = reinterpret_cast<u32*>(ptx::shared_memory() + p.ticket_at);
     if (ptx::thread_index() == 0 && p.scheduler.rank() == 0) *ticket = take_ticket(p.tensors.operands);
-    ptx::sync_team<4, THREADS>();
+    ptx::sync_roles();
     return ptx::uniform(paired ? ptx::from_first_block(ticket) : *ticket);
   }
 
   // Feeds the stages from both operands, or from one. Finding the first tile takes over a microsecond, so that comes
   // before `start`, unless a ticket is to name the tile. No block is without one.
+  //
+  // The innermost loop is one warp's latency, which sets the pace of small stages. So a producer locates several
+  // k-tiles at a time, and `seek` returns the end of them.
   template <class... Producers> DEVICE static void produce(const Params& p, Producers... producers) {
     Ring stages(p.stages);
-    bool has_started = REDUCTION == Reduction::serial, b_is_loaded = false;
+    bool has_started = REDUCTION == Reduction::serial;
     u32 unit = has_started ? start(p) : p.scheduler.cluster_index();
     p.scheduler.template for_each<REDUCTION>(unit, [&](const Work& work) {
-      (producers.begin(work), ...);
+      (producers.begin(work, stages.lap), ...);
 #pragma unroll 1
-      for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
-        b_is_loaded |= p.b_stays & stages.lap;
-        (producers.seek(k), ...);
+      for (u32 k = work.first_k; k < work.end_k;) {
+        u32 end = work.end_k;
+        ((end = lesser(end, producers.seek(k))), ...);
         if (REDUCTION != Reduction::serial && !has_started) start(p);
         has_started = true;
-        stages.wait_until_empty();
-        auto feed = [&](const auto& producer) {
-          bool is_b = producer.operand() == B;
-          if (is_b && b_is_loaded) producer.pass(stages.full());
-          else producer.load(stages.data() + (is_b ? p.b_at : 0), stages.full());
-        };
-        (feed(producers), ...);
+#pragma unroll 1
+        for (; k < end; ++k, stages.advance()) {
+          stages.wait_until_empty();
+          (producers.load(stages.data(), stages.full(), k), ...);
+        }
       }
     });
   }

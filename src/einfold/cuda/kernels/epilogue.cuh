@@ -358,8 +358,10 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, bool LINES_ARE
             }
           }
 #pragma unroll
-          for (int i = 0; i < BATCH; ++i)
-            ptx::store_global(d + in_line + of_line[i], words[i], (first + i * next_line < LINES) & exists(of_line[i]));
+          for (int i = 0; i < BATCH; ++i) {
+            bool valid = (first + i * next_line < LINES) & exists(of_line[i]);
+            ptx::store_global<true>(d + in_line + of_line[i], words[i], valid);  // the stages leave L1 little room
+          }
         }
       }
     }

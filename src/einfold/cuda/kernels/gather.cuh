@@ -4,7 +4,10 @@
 
 namespace einfold {
 
-struct GatherParams { u32 tables_at; };
+struct GatherParams {
+  u32 tables_at, tile_at;
+  u32 stays;  // as in TmaParams
+};
 
 // Tile is the mainloop's layout in shared memory: ROWS by DEPTH, in lines along K or along the rows.
 // WIDTH elements are the widest aligned word that the strides promise.
@@ -26,14 +29,14 @@ template <Role ROLE, class Tile, class Source, int WIDTH> struct Gather {
   i64* k_table = reinterpret_cast<i64*>(ptx::held(ptx::shared_memory() + p.tables_at));
   i64* row_table = k_table + WARPGROUP;
   const char* base;
-  u32 tabled_rows = NONE, first_tabled_k = NONE, k_in_table;
+  u32 tabled_rows = NONE, first_tabled_k = NONE, is_in_place = 0;
 
   DEVICE Gather(const Params& p, const Tensors& tensors, const Scheduler&) : p(p), tensors(tensors) {}
 
-  DEVICE static u32 operand() { return ROLE; }
   DEVICE static void sync() { ptx::sync_team<1, WARPGROUP>(); }
 
-  DEVICE void begin(const Work& work) {
+  DEVICE void begin(const Work& work, u32 lap) {
+    if constexpr (ROLE == B) is_in_place |= p.stays & lap;
     base = tensors.operands.address[ROLE] + tensors.space.offset<ROLE>(tensors.l, work.l, 0);
     u32 rows = ROLE == A ? work.m : work.n;
     if (rows == tabled_rows) return;
@@ -46,7 +49,7 @@ template <Role ROLE, class Tile, class Source, int WIDTH> struct Gather {
     sync();
   }
 
-  DEVICE void seek(u32 k) {
+  DEVICE u32 seek(u32 k) {
     if (k - first_tabled_k >= K_TILES_IN_TABLE) {
       first_tabled_k = k;
       u32 thread = ptx::thread_index();
@@ -55,19 +58,19 @@ template <Role ROLE, class Tile, class Source, int WIDTH> struct Gather {
       k_table[thread] = offset;
       sync();
     }
-    k_in_table = (k - first_tabled_k) * Tile::DEPTH;
+    return first_tabled_k + K_TILES_IN_TABLE;
   }
 
-  DEVICE void pass(u64* full) const { ptx::arrive(full); }
-
   // Neighbouring threads take neighbouring words of a line.
-  DEVICE void load(char* tile, u64* full) const {
+  DEVICE void load(char* stage, u64* full, u32 k) const {
+    if (is_in_place) return ptx::arrive(full);
+    char* tile = stage + p.tile_at;
     constexpr int WORDS = LINE / WIDTH;
     constexpr int THREADS_IN_LINE = lesser(WORDS & -WORDS, WARP), SEGMENTS = WORDS / THREADS_IN_LINE;
     constexpr int LINES_AT_ONCE = WARPGROUP / THREADS_IN_LINE, PASSES = ceil_div(LINES, LINES_AT_ONCE);
     constexpr int COPIES = SEGMENTS * PASSES, BATCH = 8;  // offsets are read a batch ahead of their copies
-    const i64* along = Tile::K_MAJOR ? k_table + k_in_table : row_table;
-    const i64* across = Tile::K_MAJOR ? row_table : k_table + k_in_table;
+    const i64* of_k = k_table + (k - first_tabled_k) * Tile::DEPTH;
+    const i64 *along = Tile::K_MAJOR ? of_k : row_table, *across = Tile::K_MAJOR ? row_table : of_k;
     u32 first_place = ptx::thread_index() % THREADS_IN_LINE * WIDTH, first_line = ptx::thread_index() / THREADS_IN_LINE;
     u32 mine = Tile::at(first_line, first_place);
     auto place = [=](int i) { return first_place + i / PASSES * THREADS_IN_LINE * WIDTH; };

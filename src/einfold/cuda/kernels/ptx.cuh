@@ -37,6 +37,8 @@ DEVICE bool elect_one() {
 
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
+// For warps that come to it at different places in the code, which `__syncthreads` forbids.
+DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 template <int ID, int THREADS> DEVICE void sync_team() {
   asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
 }
@@ -210,12 +212,15 @@ DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5],
                  "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(u16(3)) : "memory");
 }
 
-// Writes a raw word to global memory if `valid`, with one instruction and no branch.
+// Writes a raw word to global memory if `valid`, with one instruction and no branch. Only whole words skip L1.
 #define STORE_IF(INSTRUCTION, ...)                                                       \
   asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %1, 0; @valid " INSTRUCTION "; }" \
                ::"l"(to), "r"(u32(valid)), __VA_ARGS__ : "memory")
-template <class T> DEVICE void store_global(char* to, T word, bool valid) {
-  if constexpr (sizeof(T) == 16)
+template <bool SKIPS_L1 = false, class T> DEVICE void store_global(char* to, T word, bool valid) {
+  if constexpr (sizeof(T) == 16 && SKIPS_L1)
+    STORE_IF("st.global.L1::no_allocate.v4.b32 [%0], {%2, %3, %4, %5}",
+             "r"(word.at[0]), "r"(word.at[1]), "r"(word.at[2]), "r"(word.at[3]));
+  else if constexpr (sizeof(T) == 16)
     STORE_IF("st.global.v4.b32 [%0], {%2, %3, %4, %5}",
              "r"(word.at[0]), "r"(word.at[1]), "r"(word.at[2]), "r"(word.at[3]));
   else if constexpr (sizeof(T) == 8) STORE_IF("st.global.v2.b32 [%0], {%2, %3}", "r"(word.at[0]), "r"(word.at[1]));

@@ -59,12 +59,12 @@ Box = struct("Box", at=c_uint16 * 5, shared_at=c_uint16)
 TmaParams = struct(
     "TmaParams",
     map=c_uint64 * 16,
-    **u32s("role boxes tile_bytes multicast row_moves_end k_moves_end l_moves_end"),
+    **u32s("role boxes tile_bytes multicast box_bits stays row_moves_end k_moves_end l_moves_end"),
     moves=Move * MAX_MOVES,
     box=Box * MAX_BOXES,
-    padding=c_uint8 * 36,
+    padding=c_uint8 * 28,
 )
-GatherParams = struct("GatherParams", tables_at=c_uint32)
+GatherParams = struct("GatherParams", **u32s("tables_at tile_at stays"))
 Matrix = struct("Matrix", **u32s("next_64_rows next_plane high"), low=c_uint32 * 8)
 WgmmaParams = struct("WgmmaParams", a=Matrix, b=Matrix)
 WarpParams = struct("WarpParams", b_at=c_uint32)

@@ -97,8 +97,6 @@ def _contraction(design: Design, gpu: Gpu, places: Places) -> Launch:
         tensors,
         _scheduler(design, gpu),
         params.RingPlace(shared.stages, shared.stage_bytes, 0, shared.stage_barriers_at),
-        c_uint32(family.tile_bytes(design.a.load.tile)),
-        c_uint32(design.b_stays),
         c_uint32(shared.ticket_at),
         mainloop_params,
         design.epilogue.encode(
@@ -109,13 +107,15 @@ def _contraction(design: Design, gpu: Gpu, places: Places) -> Launch:
     producers, maps = [], {}
     tables_at = shared.tables_at + design.epilogue.table_bytes(design.m.size, design.n.size)
     for role, (load, *_), sharers in zip(ROLES, (design.a, design.b), design.cluster[::-1], strict=False):
+        tile_at = family.tile_bytes(design.a.load.tile) if role == "b" else 0
         if load.boxes:
-            member, maps[len(members)] = load.boxes.encode(role, sharers > 1, places[role])
+            member, maps[len(members)] = load.boxes.encode(role, sharers > 1, places[role], tile_at)
             producers.append("Tma")
         else:
-            member, width = params.GatherParams(tables_at), load.word_bytes // load.source.size
+            member, width = params.GatherParams(tables_at, tile_at), load.word_bytes // load.source.size
             tables_at += shared_memory.gather_table_bytes(load.tile.rows)
             producers.append(template("Gather", role.upper(), family.tile_type(load.tile), load.source, width))
+        member.stays = role == "b" and design.b_stays
         members.append(member)
 
     data, offsets = params.lay_out(members)

@@ -125,15 +125,17 @@ class Boxes:
             return 1
         return prod(span.tile for span in along) // self.slab_elements
 
-    def encode(self, role: Role, multicast: bool, place: Place) -> tuple[Any, TensorMap]:
+    def encode(self, role: Role, multicast: bool, place: Place, tile_at: int) -> tuple[Any, TensorMap]:
+        """For a tile that lies so many bytes into each stage."""
         dimensions = self.along[:1] + self.across + self.along[1:]
         box, corners = self._cut(dimensions, multicast)
         tile_bytes = prod(box) * len(corners) * self.element_size
         packed = params.TmaParams(
             role=ROLES.index(role), boxes=len(corners), tile_bytes=tile_bytes, multicast=multicast
         )
+        packed.box_bits = (ceil_div(len(corners), 1 + multicast) - 1).bit_length()
         for index, (corner, shared_at) in enumerate(corners):
-            packed.box[index] = params.Box(corner, shared_at // 16)
+            packed.box[index] = params.Box(corner, (tile_at + shared_at) // 16)
 
         word = WORD_BYTES // self.element_size
         moves: list[Any] = []
