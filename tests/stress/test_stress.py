@@ -176,7 +176,7 @@ def test_the_planned_workspace_serves_where_an_overlap_makes_it_smaller():
     view = torch.as_strided
     a, b, shared, apart = torch.zeros(4, 30_000, dtype=torch.float64)
     operands = view(a, (16, 5, 8, 33), (1, 144, 16, 720)), view(b, (7, 33, 16, 5), (34, 1, 306, 4896))
-    config = einfold.Config(family="mma.sync", tile=(128, 96, 16), split_k=5, reduction="serial")
+    config = einfold.Config(family="mma.sync", tile=(128, 128, 16), split_k=5, reduction="serial")
     call, options = ("qabp,ipqj->aibj", *operands), {"c": view(shared, (7, 1, 5), (5, 5, 1)), "config": config}
     overlapping, separate = (view(memory, (5, 7, 8, 5), (14, 2, 490, 70)) for memory in (shared, apart))
     with devices.opened("plans"):

@@ -13,7 +13,6 @@ from .recall import tuned_schedule
 
 _MOST_TERMS = 2**62
 _SCHEDULES_KEPT, _FIRST_PRIVATE_CHARACTER = 1024, 0xE000
-_TILED_MUST_REACH = 0.95  # of the best time so far: streaming kernels come closer to the bandwidth than estimated
 
 
 def plan_problem(
@@ -62,7 +61,7 @@ def _quickest(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Sched
         return best
     if "streaming" in may_use and (streamed := untiled.streaming(problem, gpu, config, limit)):
         seconds, best = streamed if streamed[0] < seconds else (seconds, best)
-    tiled = routes.best_tiled(problem, gpu, config, limit, seconds * _TILED_MUST_REACH)
+    tiled = routes.best_tiled(problem, gpu, config, limit, seconds)
     return tiled.schedule if tiled else best
 
 

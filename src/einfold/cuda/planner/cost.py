@@ -1,10 +1,11 @@
 """The cost model: a design's time on an H100. It has only to put designs in the right order."""
 
-from math import sqrt
+from math import gcd, sqrt
+from typing import NamedTuple
 
 from ...problem import Problem, Role, size
 from ...rounding import ceil_div
-from ..gpu import BANDWIDTH, Gpu
+from ..gpu import BANDWIDTH, SECTOR_BYTES, Gpu
 from . import copying, rates
 from .design import Design
 from .family import Family
@@ -16,30 +17,53 @@ def overlapped(*times: float) -> float:
     return total
 
 
+class _Loads(NamedTuple):
+    """The cycles that it takes to fill one stage."""
+
+    fabric: float
+    boxes: float
+    copies: float
+
+
 def seconds(design: Design, gpu: Gpu) -> float:
-    problem, split, dram_cycles = design.problem, design.split, _dram_cycles(design)
-    total = rates.LAUNCH_SECONDS + rates.TILED_START_SECONDS + design.a.packing_seconds + design.b.packing_seconds
-    total += split.seconds(gpu.clusters(design.cluster_size))
-    busy, tail = _cycles_on_chip(design, gpu, dram_cycles)
+    problem, split, loads = design.problem, design.split, _loads(design)
+    total = rates.LAUNCH_SECONDS + rates.TILED_START_SECONDS + rates.CLUSTER_SECONDS * (design.cluster_size > 1)
+    total += design.a.packing_seconds + design.b.packing_seconds + split.seconds(gpu.clusters(design.cluster_size))
+    dram_cycles = _dram_cycles(design, loads)
+    stage = _stage_cycles(design, loads, _dram_cycles_per_stage(design, gpu, dram_cycles))
+    busy, tail = _cycles_on_chip(design, gpu, stage)
     # The stores of an unsplit tile are part of DRAM's work. Partial sums move once that is over.
     cycles = overlapped(busy, dram_cycles) + tail if split.reduction else overlapped(busy + tail, dram_cycles)
     total += cycles / rates.CLOCK
     total = _with_novelty(total, problem, design.family, design.m.size, design.n.size, design.k.size)
     if design.family.stock and design.m.size == design.n.size and not design.store.lines_are_rows:
         total *= 1.003  # a tie between a square tile and its mirror image always goes the same way
-    return total * (1.005 if design.cluster_size > 1 else 1)  # a tie goes to the simpler launch
+    return total
 
 
 def head_start(design: Design, gpu: Gpu) -> int:
     """The k-tiles that the first of two slices takes over from the second."""
-    dram_cycles = _dram_cycles_per_stage(design, gpu, _dram_cycles(design))
-    return round(design.split.put_cycles / max(_stage_cycles(design, dram_cycles), dram_cycles) / 2)
+    loads = _loads(design)
+    dram_cycles = _dram_cycles_per_stage(design, gpu, _dram_cycles(design, loads))
+    return round(design.split.put_cycles / max(_stage_cycles(design, loads, dram_cycles), dram_cycles) / 2)
 
 
-def _dram_cycles(design: Design) -> float:
+def _loads(design: Design) -> _Loads:
+    fabric = boxes = copies = 0.0
+    loads = [(design.a.load, design.cluster[1])] + ([] if design.b_stays else [(design.b.load, design.cluster[0])])
+    for load, sharers in loads:
+        if load.boxes:
+            fabric, boxes = fabric + load.fabric_cycles / sharers, boxes + load.issue_cycles / sharers
+        else:
+            fabric, copies = fabric + load.fabric_cycles, copies + load.issue_cycles
+    return _Loads(fabric, boxes, copies)
+
+
+def _dram_cycles(design: Design, loads: _Loads) -> float:
     problem, split = design.problem, design.split
     written = split.spilled_bytes if split.reduction == "parallel" else problem.bytes_of("d")
     dram_bytes = problem.bytes_of("c") + written * design.store.dram_factor + design.a.dram_bytes + design.b.dram_bytes
+    dram_bytes += split.tiles * design.cluster_size * split.k_tiles * loads.fabric * rates.BYTES_PER_FABRIC_CYCLE
     return dram_bytes / BANDWIDTH * rates.CLOCK
 
 
@@ -49,52 +73,41 @@ def _dram_cycles_per_stage(design: Design, gpu: Gpu, dram_cycles: float) -> floa
     return dram_cycles * min(split.units, gpu.clusters(design.cluster_size)) / (split.tiles * split.k_tiles)
 
 
-def _stage_cycles(design: Design, dram_cycles: float) -> float:
-    fabric = boxes = copies = 0.0
-    loads = [(design.a.load, design.cluster[1])] + ([] if design.b_stays else [(design.b.load, design.cluster[0])])
-    for load, sharers in loads:
-        if load.boxes:
-            merged = 1 + rates.MERGED_SHARE * (load is design.b.load and sharers == 1 < design.m.tiles)
-            fabric, boxes = fabric + load.fabric_cycles / sharers / merged, boxes + load.issue_cycles / sharers
-        else:
-            fabric, copies = fabric + load.fabric_cycles, copies + load.issue_cycles
-    products = design.family.cycles(design.m.size, design.n.size, design.k.size) + rates.PER_STAGE
-    products += rates.FABRIC_DRAG * fabric + copies * (
-        rates.WGMMA_GATHER_DRAG if design.family.has_tma else rates.MMA_GATHER_DRAG
-    )
-    if design.family.has_tma and design.n.tiles > 1:
-        ragged = 2 - design.m.used / design.m.filled - design.n.used / design.n.filled
-        products += rates.RAGGED_DRAG * min(ragged, 0.05) * fabric
-    dram_load = min(dram_cycles / products, 1)
-    multicast = dram_load * (design.cluster_size > 1)
+def _stage_cycles(design: Design, loads: _Loads, dram_cycles: float) -> float:
+    (fabric, boxes, copies), family, problem = loads, design.family, design.problem
+    products = family.cycles(design.m.size, design.n.size, design.k.size) + rates.PER_STAGE
+    if family.has_tma:
+        products += rates.FABRIC_DRAG * fabric + rates.WGMMA_GATHER_DRAG * copies
+        if design.n.tiles > 1:
+            ragged = 2 - design.m.used / design.m.filled - design.n.used / design.n.filled
+            products += rates.RAGGED_DRAG * min(ragged, 0.05) * fabric
+    else:
+        products += rates.MMA_GATHER_DRAG * copies
     # A stage is filled, waits, is used, and with wgmma is held until the next is under way.
     round_trip = rates.LOAD_LATENCY + fabric + products
-    if design.family.has_tma:
-        round_trip += rates.WGMMA_HOLD * products + rates.QUEUE_LATENCY * dram_load
+    if family.has_tma:
+        reading = min(dram_cycles / products, 1) * (1 - problem.bytes_of("d") / problem.bytes)
+        multicast = reading**2 * (design.cluster_size > 1)
+        round_trip += rates.WGMMA_HOLD * products + rates.QUEUE_LATENCY * reading
         round_trip += rates.MULTICAST_LATENCY * multicast + rates.ACROSS_LATENCY * (design.cluster[1] > 1)
-    products *= 1 + rates.MULTICAST_STALL * multicast
+        products *= 1 + rates.MULTICAST_STALL * multicast
     return max(overlapped(products, fabric, boxes + copies, rates.LEAST_PER_STAGE), round_trip / design.shared.stages)
 
 
-def _cycles_on_chip(design: Design, gpu: Gpu, dram_cycles: float) -> tuple[float, float]:
+def _cycles_on_chip(design: Design, gpu: Gpu, stage: float) -> tuple[float, float]:
     """Until the last product, and after it."""
-    rows, columns, staged_size, shared = design.m.size, design.n.size, design.epilogue.staged_size, design.shared
-    store: float = (
-        design.store.cycles * staged_size / design.problem.d.dtype.size
-        + columns / shared.chunk_columns * rates.PER_CHUNK
-    )
-    store *= sqrt(128 / design.storer_threads)
-    store += design.epilogue.finishing_cycles(rows * columns / design.storer_threads)
-    staging = rows * columns * max(staged_size, 2 if design.store.lines_are_rows else 4) * rates.PER_STAGED_BYTE
+    rows, columns, shared, store = design.m.size, design.n.size, design.shared, _store_cycles(design)
+    staged_size = max(design.epilogue.staged_size, 2 if design.store.lines_are_rows else 4)
+    staging = rows * columns * staged_size * rates.PER_STAGED_BYTE * (1 + design.store.is_reordered)
     waiting = store * max(0, 1 - shared.chunks * shared.chunk_columns / columns)
     if not design.family.has_tma and design.store.cycles > rows * columns * rates.PER_PART_SECTOR:
         waiting = store  # storing each element alone holds up the gather, which shares its path
-    storers = store
+    located = sum([ceil_div(each.size, design.storer_threads) * each.changing_modes for each in (design.m, design.n)])
+    storers = store + located * rates.PER_LOCATED_MODE
     if design.epilogue.inputs == "staged_c":
         filling, refilling = _fill_cycles(design)
-        storers, staging, waiting = store + filling, 2 * staging, waiting + refilling
+        storers, staging, waiting = storers + filling, 2 * staging, waiting + refilling
     split, at_once = design.split, gpu.clusters(design.cluster_size)
-    stage = _stage_cycles(design, _dram_cycles_per_stage(design, gpu, dram_cycles))
     leaving, put = max(staging, waiting), split.put_cycles / (1 + split.has_head_start(gpu))
     if not split.in_one_launch:
         tile = ceil_div(split.k_tiles, split.slices) * stage + rates.PER_TILE
@@ -108,6 +121,20 @@ def _cycles_on_chip(design: Design, gpu: Gpu, dram_cycles: float) -> tuple[float
     shares = overlapped(_waves(split.shares, at_once) * share - put, _reread_bytes(design) / BANDWIDTH * rates.CLOCK)
     finished_earlier = (ceil_div(split.shared, at_once) - 1) * (leaving + split.add_cycles * split.slices)
     return (split.tiles - split.shared) / at_once * whole + shares + finished_earlier, put + leaving + store
+
+
+def _store_cycles(design: Design) -> float:
+    """The storers' time to write one tile. Chunks may cut its runs short."""
+    store, each, chunk = design.store, design.problem.d.dtype.size, design.shared.chunk_columns
+    cycles = store.cycles * design.epilogue.staged_size / each + design.n.size / chunk * rates.PER_CHUNK
+    cycles += design.epilogue.finishing_cycles(design.m.size * design.n.size / design.storer_threads)
+    run_bytes, alignment = store.run_bytes, store.alignment
+    if store.lines_are_rows and not store.run_positions and chunk * each < run_bytes:
+        run_bytes, alignment = chunk * each, gcd(alignment, chunk * each)
+    if alignment >= SECTOR_BYTES or design.split.reduction == "parallel":
+        return cycles
+    runs = design.m.used * design.n.used * each / run_bytes
+    return cycles + runs * (1 - alignment / SECTOR_BYTES) * rates.PER_MISALIGNED_RUN
 
 
 def _fill_cycles(design: Design) -> tuple[float, float]:
@@ -164,7 +191,10 @@ def hope(problem: Problem, family: Family, rows: int, columns: int, gpu: Gpu) ->
     stage = overlapped(products, 0.7 * stage_bytes * rates.LOAD_PER_BYTE, rates.LEAST_PER_STAGE)
     tiles = ceil_div(size(problem.m), rows) * ceil_div(size(problem.n), columns) * size(problem.l)
     k_tiles = size(problem.k) / depth
-    tile = max(k_tiles * stage + rates.PER_TILE, rates.LEAST_PER_TILE)
+    threads = family.storer_threads(rows, columns)
+    located = ceil_div(rows, threads) * len(problem.m) + ceil_div(columns, threads) * len(problem.n)
+    storers = rows * columns * problem.d.dtype.size * rates.STORE_PER_BYTE + located * rates.PER_LOCATED_MODE
+    tile = max(k_tiles * stage + rates.PER_TILE, storers, rates.LEAST_PER_TILE)
 
     def taking(waves: float) -> float:
         return overlapped(waves * tile / rates.CLOCK, problem.bytes / BANDWIDTH)

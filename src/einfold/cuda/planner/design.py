@@ -66,10 +66,14 @@ class Design:
         return ceil_div(self.m.tiles, self.cluster[0]), ceil_div(self.n.tiles, self.cluster[1])
 
     def band_height(self, gpu: Gpu) -> int:
-        """In clusters. Those that run at once read the least when they cover a square of D."""
+        """In clusters. Those that run at once read the least when they cover a square of D.
+
+        A D of half that width or less goes row by row, so that neighbouring blocks share the larger operand's tile.
+        """
         rows, columns = self.grid
         height, width = self.m.size * self.cluster[0], self.n.size * self.cluster[1]
-        wanted = self.band or isqrt(gpu.clusters(self.cluster_size) * width // height)
+        square = min(rows, isqrt(gpu.clusters(self.cluster_size) * width // height))
+        wanted = self.band or (1 if 2 * columns * width <= square * height else square)
         return max(1, min(rows, wanted, params.MAX_INDEX // columns))
 
     @property
@@ -78,7 +82,7 @@ class Design:
 
     @property
     def storer_threads(self) -> int:
-        return 64 if self.family.is_wide(self.m.size, self.n.size) else 128
+        return self.family.storer_threads(self.m.size, self.n.size)
 
     @property
     def workspace_offsets(self) -> tuple[int, int, int]:

@@ -84,6 +84,6 @@ def _walk(word: int, run_positions: int | None, line: int, threads: int) -> Any:
 def _row_digits(rows: Tiling, staged: Tiling) -> tuple[Any, ...]:
     """The layout that takes a row of the tile to its place among the staged rows."""
     weights = dict(zip(staged.axes, column_major(axis.tile for axis in staged.axes), strict=False))
-    digits = [(axis.tile, weights[axis]) for axis in rows.axes if axis.tile > 1] if staged.axes != rows.axes else []
+    digits = [(axis.tile, weights[axis]) for axis in rows.cut_axes] if staged.axes != rows.axes else []
     digits += [(1, 0)] * (params.MAX_ROW_DIGITS - len(digits))
     return tuple(params.RowDigit(divisor(count), weight) for count, weight in digits)

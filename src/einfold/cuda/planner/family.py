@@ -56,6 +56,9 @@ class Family(ABC):
         """Whether the sums leave no registers for a warpgroup of producers. See WIDE in contraction.cuh."""
         return False
 
+    def storer_threads(self, rows: int, columns: int) -> int:
+        return 64 if self.is_wide(rows, columns) else 128
+
     @abstractmethod
     def column_step(self, rows: int, columns: int) -> int:
         """The columns of a tile that the warps hold between them in one block of sums."""

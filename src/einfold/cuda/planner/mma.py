@@ -110,5 +110,7 @@ def _family(
         for rows, columns in _SHAPES + _REAL_SHAPES * (sum_type.kind != "complex")
         if rows * (columns + 8 * (rows == 256 and sum_type == dtypes.complex128)) * sum_type.size <= most_sum_bytes
     )
+    if products == "HalfMma" and not gpu.is_hopper:  # ptxas spills from a wide tile with one column of warps
+        shapes = tuple((rows, columns) for rows, columns in shapes if columns <= 64 or columns % 16 == 0)
     stock = _F64_STOCK if a == b == sum_type == dtypes.float64 and gpu.is_hopper else ()
     return WarpFamily(name, sum_type, Form(a), Form(b), shapes, depths, stock=stock, products=products, rate=rate)

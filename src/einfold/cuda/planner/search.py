@@ -148,7 +148,7 @@ class Side:
         design = partial(Design, self.family, self.problem, self.swapped, m, n, k, self.batch, a, b, store)
         clusters = self.constraints.clusters(a.load, b.load, m.tiles, n.tiles)
         divided: dict[tuple[bool, bool], shared_memory.SharedMemory | None] = {}
-        for cluster in clusters[-1:] if quickly else clusters:
+        for cluster in [each for each in clusters if not quickly or each in ((1, 1), clusters[-1])]:
             tiles = ceil_div(m.tiles, cluster[0]) * ceil_div(n.tiles, cluster[1]) * self.batch.tiles
             for split, overlays in self.splits(tiles, k.tiles, m.size * n.size, cluster[0] * cluster[1], quickly):
                 is_partial = split.reduction == "parallel"

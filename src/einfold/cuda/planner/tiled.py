@@ -131,12 +131,19 @@ def _contraction(design: Design, gpu: Gpu, places: Places) -> Launch:
         places,
         problem.scalar,
         scales=split.reduction != "parallel",
-        blocks=split.clusters(gpu) * design.cluster_size,
+        blocks=_clusters(design, gpu) * design.cluster_size,
         threads=_CONSUMER_THREADS + 2 * design.storer_threads,
         shared_memory=shared.total,
         cluster=design.cluster_size,
         maps=tuple(replace(tensor_map, params_offset=offsets[member]) for member, tensor_map in maps.items()),
     )
+
+
+def _clusters(design: Design, gpu: Gpu) -> int:
+    """wgmma's pace is set by power, so it gains from the fewest clusters that need no more waves."""
+    split, most = design.split, design.split.clusters(gpu)
+    is_evened = design.family.has_tma and not split.in_one_launch
+    return ceil_div(split.units, ceil_div(split.units, most)) if is_evened else most
 
 
 def _scheduler(design: Design, gpu: Gpu) -> Any:

@@ -61,6 +61,16 @@ class Tiling:
         """The positions of an average tile that exist."""
         return prod(axis.extent for axis in self.axes) / self.tiles
 
+    @cached_property
+    def cut_axes(self) -> tuple[Axis, ...]:
+        """Those that a tile has more than one position of."""
+        return tuple(axis for axis in self.axes if axis.tile > 1)
+
+    @cached_property
+    def changing_modes(self) -> int:
+        """How many a thread must count through to locate a position, for each new tile."""
+        return sum(len(axis.modes) for axis in self.axes) if self.tiles > 1 else 0
+
     def axes_among(self, group: Modes) -> tuple[tuple[int, ...], ...]:
         """As a `Choice` holds them, with no labels."""
         return tuple((tile, *map(group.index, modes)) for modes, tile in self.axes)
@@ -110,7 +120,7 @@ class Tiling:
         def name(axis: Axis) -> str:
             return "".join(mode.label for mode in reversed(axis.modes))
 
-        return "(" + ", ".join(f"{name(axis)}:{axis.tile}" for axis in self.axes if axis.tile > 1) + ")"
+        return "(" + ", ".join(f"{name(axis)}:{axis.tile}" for axis in self.cut_axes) + ")"
 
 
 def _distance(mode: Mode, role: Role) -> float:

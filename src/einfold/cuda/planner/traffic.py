@@ -1,11 +1,12 @@
 """How one tile is loaded or stored, and what that costs a multiprocessor."""
 
+from collections.abc import Iterable
 from math import ceil, gcd, log2
 from typing import NamedTuple
 
 from ...dtypes import DType
 from ...problem import Problem, Role, size
-from ..gpu import SECTOR_BYTES, WARP
+from ..gpu import LINE_BYTES, SECTOR_BYTES, WARP
 from . import rates
 from .family import Family, Form, SharedTile
 from .params import MAX_ROW_DIGITS
@@ -37,6 +38,9 @@ class Store(NamedTuple):
     staged_rows: Tiling
     word: int
     run_positions: int | None  # where a line's short run carries on in the next line
+    run_bytes: float
+    alignment: int  # of the runs
+    is_reordered: bool  # whether the rows change places in a staged line
     dram_factor: float
     cycles: float
     fill: Fill | None
@@ -46,6 +50,20 @@ def _fabric_cycles(total_bytes: float, run_bytes: float, word_bytes: int, per_by
     """A run that may start anywhere touches part of one more sector."""
     touched = run_bytes + (SECTOR_BYTES - word_bytes if word_bytes < WORD_BYTES or run_bytes % SECTOR_BYTES else 0)
     return total_bytes / run_bytes * max(touched * per_byte, per_run)
+
+
+def _alignment(run: float, strides: Iterable[int], element_size: int) -> int:
+    """Of a tensor's runs, in bytes and up to a cache line, if the tensor starts on one."""
+    return gcd(LINE_BYTES, element_size * gcd(round(run), *(stride for stride in strides if abs(stride) >= run)))
+
+
+def _straddles(run_bytes: float, alignment: int) -> float:
+    """The requests that a run needs beyond an aligned one's: for a part of a sector, and for one more cache line."""
+    return (alignment < SECTOR_BYTES) + max(min(run_bytes, LINE_BYTES) - alignment, 0) / LINE_BYTES
+
+
+def _strides(problem: Problem, role: Role) -> list[int]:
+    return [mode.stride(role) for mode in problem.kept + problem.k]
 
 
 def _dram_factor(
@@ -75,6 +93,9 @@ def tma_load(form: Form, rows: Tiling, k: Tiling, boxes: Boxes) -> Load:
     along, across = (k, rows) if boxes.k_major else (rows, k)
     lines = along.filled * across.used * each / boxes.width
     fabric = _fabric_cycles(lines * request_bytes, request_bytes, WORD_BYTES, rates.TMA_PER_BYTE, rates.PER_TMA_RUN)
+    strides = (span.stride for span in boxes.rows + boxes.k + boxes.batch if span.extent > 1)
+    alignment = gcd(request_bytes, _alignment(run, strides, boxes.element_size))
+    fabric += lines * _straddles(request_bytes, alignment) * rates.PER_TMA_STRADDLE
     issue = boxes.count * rates.PER_BOX + rows.filled * k.filled * each / boxes.width * rates.PER_BOX_LINE
     if boxes.along[0].extent % boxes.slab_elements:
         issue += across.used * form.planes / ceil(boxes.along[0].extent / boxes.along[0].tile) * rates.PER_CUT_LINE
@@ -83,11 +104,13 @@ def tma_load(form: Form, rows: Tiling, k: Tiling, boxes: Boxes) -> Load:
 
 
 def gather_load(problem: Problem, role: Role, rows: Tiling, k: Tiling, family: Family) -> Load:
-    source, form = problem.dtype(role), family.form(role)
+    source, form, strides = problem.dtype(role), family.form(role), _strides(problem, role)
 
     def along(line: Tiling, k_major: bool) -> Load:
         word = gcd(line.word(role, problem), line.size, WORD_BYTES // form.dtype.size)
-        return _gather(form, source, rows, k, k_major, word, line.run(role, WARP * word))
+        run = line.run(role, WARP * word)
+        straddles = _straddles(run * source.size, _alignment(run, strides, source.size))
+        return _gather(form, source, rows, k, k_major, word, run, straddles)
 
     ways = [along(k, True)] if family.k_major_only else [along(k, True), along(rows, False)]
     return min(ways, key=lambda load: load.fabric_cycles + load.issue_cycles)
@@ -99,12 +122,22 @@ def packed_gather_load(form: Form, rows: Tiling, k: Tiling) -> Load:
     return _gather(form, form.dtype, rows, k, False, WORD_BYTES // form.dtype.size, run)
 
 
-def _gather(form: Form, source: DType, rows: Tiling, k: Tiling, k_major: bool, word: int, run_in_warp: float) -> Load:
+def _gather(
+    form: Form,
+    source: DType,
+    rows: Tiling,
+    k: Tiling,
+    k_major: bool,
+    word: int,
+    run_in_warp: float,
+    straddles: float = 0,
+) -> Load:
     word_bytes, total_bytes = word * source.size, rows.used * k.used * source.size
     width = gcd((k if k_major else rows).size * form.dtype.size, WIDEST_SWIZZLE)
     fabric = _fabric_cycles(
         total_bytes, run_in_warp * source.size, word_bytes, rates.LOAD_PER_BYTE, rates.PER_GATHERED_RUN
     )
+    fabric += rows.used * k.used / run_in_warp * straddles * rates.PER_GATHERED_STRADDLE
     if source != form.dtype or word_bytes < 4:
         per_copy = rates.PER_REGISTER_COPY + (source != form.dtype) * word * rates.PER_CONVERSION
     else:
@@ -127,8 +160,7 @@ def _fill(problem: Problem, line: Tiling, across: Tiling, run_positions: int | N
 
 def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = None) -> Store:
     """The cheaper way to stage and store a tile, unless `lines_are_rows` says which."""
-    each = problem.d.dtype.size
-
+    each, strides = problem.d.dtype.size, _strides(problem, "d")
     factor = _dram_factor(m, n, "d", each, rates.STORE_RUN_BYTES, rates.LATE_STORE_RUN_BYTES)
 
     def along(line: Tiling, across: Tiling, lines_are_rows: bool) -> Store:
@@ -146,8 +178,12 @@ def store(problem: Problem, m: Tiling, n: Tiling, lines_are_rows: bool | None = 
             fabric += total_bytes / run_bytes * rates.PER_PART_SECTOR
         cycles = max(fabric, m.size * n.size / word / WARP * rates.PER_STORE)
         fill = _fill(problem, line, across, run_positions) if problem.c else None
-        return Store(lines_are_rows, m if lines_are_rows else line, word, run_positions, factor, cycles, fill)
+        alignment, rows = _alignment(run, strides, each), m if lines_are_rows else line
+        is_reordered = rows.cut_axes != m.cut_axes
+        return Store(
+            lines_are_rows, rows, word, run_positions, run_bytes, alignment, is_reordered, factor, cycles, fill
+        )
 
-    reordered = m.in_order_of("d") if sum(axis.tile > 1 for axis in m.axes) <= MAX_ROW_DIGITS else m
+    reordered = m.in_order_of("d") if len(m.cut_axes) <= MAX_ROW_DIGITS else m
     ways = along(n, m, True), along(reordered, n, False)
     return min((way for way in ways if lines_are_rows in (None, way.lines_are_rows)), key=lambda store: store.cycles)
