@@ -39,6 +39,10 @@ def test_float32_widens(device, word_bytes):
         ("mk,nk->nm", (128, 80, 32)),
         ("km,kn->mn", (128, 104, 16)),
         ("mk,kn->nm", (96, 96, 16)),
+        ("km,nk->nm", (96, 128, 16)),
+        ("mk,nk->mn", (160, 64, 32)),
+        ("km,kn->mn", (192, 80, 16)),
+        ("mk,nk->nm", (32, 32, 64)),
     ],
 )
 def test_tile_shapes(device, equation, tile):

@@ -1,6 +1,7 @@
 """The families that multiply from registers: mma.sync on tensor cores, and fma on ordinary ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any
 
 from ... import dtypes
@@ -20,7 +21,8 @@ _SHAPES = (
 )
 _REAL_SHAPES = ((96, 96),)  # complex fragments of A would not fit the registers
 # A coupled-cluster program has dozens of contractions, which would otherwise compile a kernel each.
-_F64_STOCK = (128, 128, 16), (128, 96, 16), (128, 32, 32)
+_F64_STOCK = (128, 128, 16), (128, 96, 16), (64, 32, 32)
+_F64_SHAPES = (96, 128), (160, 64), (192, 80), (32, 32)  # for numbers of orbitals, which are seldom round
 # Real multiply-adds in a cycle of an H100's multiprocessor.
 _F64_RATE, _TF32_RATE, _HALF_RATE, _FMA_RATE = 139, 400, 900, 75
 
@@ -32,9 +34,8 @@ class WarpFamily(Family):
 
     def column_step(self, rows: int, columns: int) -> int:
         """Two columns of warps read the least, but then complex fragments of A would not fit the registers."""
-        if rows % 64:  # four rows of warps would not have whole blocks
-            return 32
-        return 16 if rows <= (64 if self.sum.kind == "complex" else 128) and columns % 16 == 0 else 8
+        wanted = 16 if rows <= (64 if self.sum.kind == "complex" else 128) and columns % 16 == 0 else 8
+        return max(wanted, 8 * 128 // gcd(rows, 128))  # each row of warps must have whole blocks
 
     def cycles(self, rows: int, columns: int, depth: int) -> float:
         warp_columns = self.column_step(rows, columns) // 8
@@ -112,5 +113,7 @@ def _family(
     )
     if products == "HalfMma" and not gpu.is_hopper:  # ptxas spills from a wide tile with one column of warps
         shapes = tuple((rows, columns) for rows, columns in shapes if columns <= 64 or columns % 16 == 0)
-    stock = _F64_STOCK if a == b == sum_type == dtypes.float64 and gpu.is_hopper else ()
-    return WarpFamily(name, sum_type, Form(a), Form(b), shapes, depths, stock=stock, products=products, rate=rate)
+    family = WarpFamily(name, sum_type, Form(a), Form(b), shapes, depths, products=products, rate=rate)
+    if a == b == sum_type == dtypes.float64 and gpu.is_hopper:
+        return replace(family, shapes=shapes + _F64_SHAPES, depths=(*depths, 64), stock=_F64_STOCK)
+    return family
