@@ -12,6 +12,8 @@ from .values import quick_dataclass
 Role = Literal["a", "b", "c", "d", "scale_a", "scale_b"]
 ROLES: tuple[Role, ...] = ("a", "b", "c", "d", "scale_a", "scale_b")
 EPILOGUE_INPUTS: tuple[Role, ...] = ("c", "scale_a", "scale_b")  # they broadcast against D
+SCALES: tuple[Role, ...] = ("scale_a", "scale_b")
+_OTHER_OPERAND: dict[Role, Role] = {"a": "b", "b": "a"}
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Labels = tuple[str, ...]
@@ -104,12 +106,47 @@ class Element:
         return Element, (self.dtype, self.alignment, self.conjugate)
 
 
+class Indices(NamedTuple):
+    """A vector of int32 or int64. Its stride counts elements."""
+
+    dtype: DType
+    stride: int = 1
+
+
+class Grouping(NamedTuple):
+    """The mode `label` is cut into consecutive runs, and each run meets only its own index of the mode `by`.
+
+    `label` is in M, N or K, and `by` is in L, even if their extents are 1. Neither is empty. If `label` is kept, D has
+    no stride along `by`. Past the last run the product is then zero, and so is a C that varies along `by`.
+    """
+
+    label: str
+    by: str
+    runs: Indices  # one number for each index of `by`
+    are_sizes: bool = False  # or else they are the runs' ends
+    on_host: bool = False  # if so, they are contiguous int64 ends, and have been checked
+    rows: Indices | None = None  # for each index of `label`, the one to read in the `gathered` tensors
+    gathered: tuple[Role, ...] = ()  # an operand, and perhaps its scale
+    source_rows: int = 0  # their extent along `label`
+
+
+class ScaleBlock(NamedTuple):
+    """So many indices of a mode share one element of a scale. The mode's stride in the scale steps over them all."""
+
+    role: Role
+    label: str
+    length: int
+
+
 @quick_dataclass
 class Problem:
     """A contraction with no data. Without `b` it is a permute or a sum of A; without `c`, beta is 0.
 
     Products are summed in `accumulator`. Alpha and beta are applied in `scalar`, which is at least as wide.
     In full, D = activation(alpha * scale_a * scale_b * sum + beta * C). `tf32` allows f32 operands to be rounded.
+
+    A scale that has a stride in K multiplies each term, and has only modes of its own operand. Only such a scale may
+    have `blocks`, and only an engine that `scales_terms` is given one.
     """
 
     m: Modes
@@ -126,6 +163,8 @@ class Problem:
     scale_b: Element | None = None
     activation: Activation | None = None
     tf32: bool = False
+    grouping: Grouping | None = None
+    blocks: tuple[ScaleBlock, ...] = ()
 
     @classmethod
     def of(cls, kept: Iterable[Mode], summed: Iterable[Mode], **fields: Any) -> Self:
@@ -140,7 +179,20 @@ class Problem:
     def flops(self) -> int:
         real, complex_ = (1, 2) if self.b is None else (2, 8)
         per_term = complex_ if self.accumulator.kind == "complex" else real
-        return per_term * size(self.kept + self.k)
+        return per_term * size(self.kept + self.k) // (self.mode(self.grouping.by).extent if self.grouping else 1)
+
+    @property
+    def term_scales(self) -> tuple[Role, ...]:
+        """Those that vary along K."""
+        if not (self.scale_a or self.scale_b):
+            return ()
+        return tuple([role for role in SCALES if self.element(role) and any(mode.stride(role) for mode in self.k)])
+
+    def mode(self, label: str) -> Mode:
+        return next(mode for mode in self.kept + self.k if mode.label == label)
+
+    def block_length(self, role: Role, mode: Mode) -> int:
+        return next((block.length for block in self.blocks if block[:2] == (role, mode.label)), 1)
 
     @cached_property
     def _bytes_by_role(self) -> Mapping[Role, int]:
@@ -150,9 +202,9 @@ class Problem:
         for role in ROLES:
             if element := getattr(self, role):
                 count = element.dtype.size
-                for mode in kept + self.k if role in ("a", "b") else kept:
+                for mode in kept + self.k if role in ("a", "b") or role in self.term_scales else kept:
                     if getattr(mode, role) or not mode.extent:
-                        count *= mode.extent
+                        count *= -(-mode.extent // self.block_length(role, mode)) if self.blocks else mode.extent
                 counts[role] = count
         return counts
 
@@ -186,14 +238,16 @@ class Problem:
     def with_groups(self, m: Modes, n: Modes, k: Modes, l: Modes) -> Self:
         """As `dataclasses.replace` would give it, in a fifth of the time."""
         types = self.a, self.b, self.c, self.d, self.accumulator, self.scalar, self.scale_a, self.scale_b
-        return type(self)(m, n, k, l, *types, self.activation, self.tf32)
+        return type(self)(m, n, k, l, *types, self.activation, self.tf32, self.grouping, self.blocks)
 
     def with_modes(self, replacements: Mapping[Mode, Mode]) -> Self:
         m, n, k, l = (tuple(map(replacements.__getitem__, modes)) for modes in (self.m, self.n, self.k, self.l))
         return self.with_groups(m, n, k, l)
 
     def fused(self, apart: Collection[str] = ()) -> Self:
-        """Merge modes that are adjacent in every tensor, except those labelled in `apart`."""
+        """Merge modes that are adjacent in every tensor, except those labelled in `apart`, and those cut unevenly."""
+        if self.grouping or self.blocks:
+            apart = {*apart, *(self.grouping or ())[:2], *(block.label for block in self.blocks)}
         return self.with_groups(fuse(self.m, apart), fuse(self.n, apart), fuse(self.k, apart), fuse(self.l, apart))
 
     def sum_of_slices(self, partial: Mapping[Mode, Mode], slices: Mode, dtype: DType) -> Self:
@@ -211,8 +265,10 @@ class Problem:
             return tuple([Mode(label, extent, b, a, *others) for label, extent, a, b, *others in modes])
 
         groups = swap(self.n), swap(self.m), swap(self.k), swap(self.l)
-        epilogue = self.scale_a, self.scale_b, self.activation
-        return type(self)(*groups, self.b, self.a, self.c, self.d, self.accumulator, self.scalar, *epilogue, self.tf32)
+        if (grouping := self.grouping) and grouping.gathered:
+            grouping = grouping._replace(gathered=tuple([_OTHER_OPERAND.get(role, role) for role in grouping.gathered]))
+        rest = self.scale_a, self.scale_b, self.activation, self.tf32, grouping, self.blocks
+        return type(self)(*groups, self.b, self.a, self.c, self.d, self.accumulator, self.scalar, *rest)
 
 
 def grouped(kept: Iterable[Mode], summed: Iterable[Mode]) -> tuple[Modes, Modes, Modes, Modes]:

@@ -11,6 +11,8 @@ from einfold.core.values import quick_dataclass
 
 # A launcher's table has the address of each of these, or 0 where the problem has no use for one.
 ADDRESS_TABLE: tuple[Role | Literal["workspace"], ...] = (*ROLES, "workspace")
+# A grouped problem's table goes on with these. Runs that are on the host are read before the launcher returns.
+GROUPING_TABLE: tuple[Literal["runs", "rows"], ...] = ("runs", "rows")
 WORKSPACE = ADDRESS_TABLE.index("workspace")
 Addresses = tuple[int, ...]
 Launcher = Callable[[Addresses, Any, Any, int], None]  # takes the table, alpha, beta and a raw stream handle
@@ -79,6 +81,10 @@ class Engine(Protocol[_Choice, _Pass]):
 
     def compile(self, kernel: Any) -> None:
         """Put one of those in the disk cache, unless it is there. It needs no device."""
+
+    def scales_terms(self, problem: Problem) -> bool:
+        """Whether it can apply this problem's `term_scales`. If not, they must be multiplied into the operands."""
+        return False
 
     def uses_threads(self, problem: Problem) -> bool:
         """If not, the problem has the same schedule whatever threads are allowed."""
