@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .arrays import Spec
     from .core.config import Config
     from .errors import CudaError
+    from .frontend.arguments import Groups, Scale
     from .functions import contract, einsum, gemm, matmul, tensordot, transpose
     from .integrations.switch import disable, enable
     from .plans import Plan, plan
@@ -22,7 +23,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Config",
     "CudaError",
+    "Groups",
     "Plan",
+    "Scale",
     "Spec",
     "__version__",
     "contract",
@@ -45,6 +48,7 @@ _HOMES = {
     **dict.fromkeys(["contract", "einsum", "gemm", "matmul", "tensordot", "transpose"], ".functions"),
     **dict.fromkeys(["disable", "enable"], ".integrations.switch"),
     **dict.fromkeys(["Plan", "plan"], ".plans"),
+    **dict.fromkeys(["Groups", "Scale"], ".frontend.arguments"),
     "Config": ".core.config",
     "CudaError": ".errors",
     "Spec": ".arrays",

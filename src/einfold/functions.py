@@ -9,6 +9,7 @@ import numpy as np
 from .arrays import Array, library_of
 from .core.config import Config
 from .core.problem import Activation
+from .frontend.arguments import Groups, Scale, take_apart
 from .frontend.dispatch import Dispatcher
 from .frontend.fallbacks import library_call
 from .frontend.notation import read_axes
@@ -74,8 +75,9 @@ def contract(
     conj_a: bool = False,
     conj_b: bool = False,
     conj: int | Sequence[int] | None = None,
-    scale_a: Array | complex | None = None,
-    scale_b: Array | complex | None = None,
+    scale_a: Array | Scale | complex | None = None,
+    scale_b: Array | Scale | complex | None = None,
+    groups: Groups | None = None,
     activation: Activation | None = None,
     optimize: Any = True,
     precision: str | None = None,
@@ -90,8 +92,9 @@ def contract(
     of the operands to conjugate, or a bool for each. `optimize` and `max_bytes` are as in `einsum`.
 
     `c` broadcasts against the result and may be `out`. `beta` defaults to 1 with `c`; when it is 0, `c` is not read.
-    Each scale is a number, or an array that broadcasts against the result. `activation` is "relu", "gelu",
-    "gelu_tanh" or "silu". `precision="high"` lets a GPU multiply float32 as TF32, and None follows torch's setting.
+    Each scale is a number, an array that broadcasts against the result, or a `Scale`. `groups` cuts a label into runs
+    that each have their own slice of a tensor. `activation` is "relu", "gelu", "gelu_tanh" or "silu".
+    `precision="high"` lets a GPU multiply float32 as TF32, and None follows torch's setting.
     Products are summed in `accumulate`, and only the result is converted to `out_dtype`. `workspace` is a limit in
     bytes or a buffer to use. `stream` is a torch or CuPy stream or a raw handle, and defaults to the current one.
     """
@@ -105,7 +108,10 @@ def contract(
         "contract", subscripts, precision, None, None, "safe", optimize, max_bytes,
         out_dtype, accumulate, conj_a, conj_b, config, activation, conj,
     )  # fmt: skip
-    return _run(request, operands, out, c, alpha, beta, workspace, stream, scale_a, scale_b)
+    if groups is None and not (isinstance(scale_a, Scale) or isinstance(scale_b, Scale)):
+        return _run(request, operands, out, c, alpha, beta, workspace, stream, scale_a, scale_b)
+    fields, arrays = take_apart(groups, scale_a, scale_b)
+    return _run(request + fields, operands, out, c, alpha, beta, workspace, stream, *arrays)
 
 
 def gemm(
@@ -120,8 +126,8 @@ def gemm(
     accumulate: Any = None,
     conj_a: bool = False,
     conj_b: bool = False,
-    scale_a: Array | complex | None = None,
-    scale_b: Array | complex | None = None,
+    scale_a: Array | Scale | complex | None = None,
+    scale_b: Array | Scale | complex | None = None,
     activation: Activation | None = None,
     precision: str | None = None,
     config: Config | None = None,
@@ -131,7 +137,10 @@ def gemm(
     """Compute `alpha * a @ b + beta * c`. This is `contract("...mk,...kn->...mn", a, b, c, ...)`."""
     options = out_dtype, accumulate, conj_a, conj_b, config, activation
     request = "gemm", "...mk,...kn->...mn", precision, *_NO_EINSUM_OPTIONS, *options
-    return _run(request, (a, b), out, c, alpha, beta, workspace, stream, scale_a, scale_b)
+    if not (isinstance(scale_a, Scale) or isinstance(scale_b, Scale)):
+        return _run(request, (a, b), out, c, alpha, beta, workspace, stream, scale_a, scale_b)
+    fields, arrays = take_apart(None, scale_a, scale_b)
+    return _run((*request, (), *fields), (a, b), out, c, alpha, beta, workspace, stream, *arrays)
 
 
 def matmul(a: Array, b: Array, *, out: Array = None) -> Array:

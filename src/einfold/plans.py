@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .arrays import Array, Library, Operand, Spec
 from .core.config import Config
-from .core.problem import Activation
-from .frontend.call import Call, converted, describe_call, name_arrays, split_workspace
+from .core.problem import SCALES, Activation
+from .frontend.arguments import Groups, Scale, take_apart
+from .frontend.call import Call, converted, describe_call, name_arrays, split_workspace, without_host_runs
 from .frontend.dispatch import Dispatcher, forget_warm_calls
 from .frontend.fallbacks import refuse_overrides
+from .frontend.host_runs import HostRuns
 from .frontend.overlap import Aliasing, check_buffer, check_buffer_address
 from .frontend.planner import plan_call
 from .frontend.program import Program
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from .profiler.tuning import Outcome
 
 TUNING_SECONDS = 10.0  # of the GPU's time, for each problem
+_GROUPS = Request._fields.index("groups")
 
 
 class _Defaults(NamedTuple):
@@ -37,6 +40,7 @@ class Plan:
 
     def __init__(self, program: Program, defaults: _Defaults) -> None:
         self._program, self._defaults = program, defaults
+        self._request = program.call.request[:_GROUPS]  # each call brings its own Groups and Scales
         self._dispatcher = Dispatcher(self._fit, Tracer(self._check_matches), only_planned=True)
 
     @property
@@ -51,15 +55,19 @@ class Plan:
         out: Array = None,
         alpha: complex | None = None,
         beta: complex | None = None,
-        scale_a: Array | complex | None = None,
-        scale_b: Array | complex | None = None,
+        scale_a: Array | Scale | complex | None = None,
+        scale_b: Array | Scale | complex | None = None,
+        groups: Groups | None = None,
         workspace: Any = None,
         stream: Any = None,
     ) -> Array:
         """Run on data at any address. The numbers, `workspace` and `stream` default to those given to `plan`."""
-        defaults = self._defaults
+        defaults, request, runs, rows = self._defaults, self._request, None, None
+        if groups is not None or isinstance(scale_a, Scale) or isinstance(scale_b, Scale):
+            fields, (scale_a, scale_b, runs, rows) = take_apart(groups, scale_a, scale_b)
+            request += fields
         return self._dispatcher.run(
-            self._program.call.request,
+            request,
             operands,
             out,
             c,
@@ -69,6 +77,8 @@ class Plan:
             defaults.stream if stream is None else stream,
             defaults.scale_a if scale_a is None else scale_a,
             defaults.scale_b if scale_b is None else scale_b,
+            runs,
+            rows,
         )
 
     def tune(self, *, again: bool = False, seconds: float = TUNING_SECONDS) -> "list[Outcome]":
@@ -128,6 +138,8 @@ class Plan:
         for name, expected in planned_inputs.items():
             if name not in given_inputs and name != "c":  # with a beta of 0, c may be left out
                 raise ValueError(f"The plan's {name} is {expected.spec}, but no array was given.")
+        _require_same_groups(call, planned)
+        _require_same_scales(call.request, planned.request)
         if call.out:
             result = self._program.result
             _require_same("out", call.out.spec, Spec(result.shape, result.dtype) if self._program.is_view else result)
@@ -138,9 +150,40 @@ def _require_same(name: str, given: Spec, planned: Spec) -> None:
         raise ValueError(f"The plan's {name} is {planned}, not {given}.")
 
 
+def _require_same_groups(call: Call, planned: Call) -> None:
+    given, expected = _groups_in_words(call), _groups_in_words(planned)
+    if given != expected:
+        raise ValueError(f"The plan is for {expected}, not {given}.")
+    if call.runs and planned.runs:
+        _require_same("sizes" if call.request.groups[2] else "ends", call.runs.spec, planned.runs.spec)
+    if call.rows and planned.rows:
+        _require_same("rows", call.rows.spec, planned.rows.spec)
+
+
+def _groups_in_words(call: Call) -> str:
+    if not call.runs:
+        return "a call without groups"
+    label, by, are_sizes = call.request.groups
+    runs = "runs on the host" if call.runs.spec.device == "cpu" else f"{'sizes' if are_sizes else 'ends'} on the GPU"
+    return f"groups of {label} by {by} with {runs}{' and with rows' * bool(call.rows)}"
+
+
+def _require_same_scales(request: Request, planned: Request) -> None:
+    for role, *scales in zip(SCALES, request.scales or (None, None), planned.scales or (None, None), strict=True):
+        given, expected = map(_scale_in_words, scales)
+        if given != expected:
+            raise ValueError(f"The plan's {role} is {expected}, but this one is {given}.")
+
+
+def _scale_in_words(scale: tuple[Any, Any] | None) -> str:
+    if scale is None:
+        return "no Scale"
+    return f"a Scale with labels {''.join(scale[0])} and block {dict(sorted(scale[1]))}"
+
+
 def _adopted(named: dict[str, Array | Spec]) -> tuple[Library | None, dict[str, Array]]:
-    """Those that are not Specs, and their library."""
-    arrays = {name: x for name, x in named.items() if not isinstance(x, Spec)}
+    """Those that are neither Specs nor runs on the host, and their library."""
+    arrays = {name: x for name, x in without_host_runs(named).items() if not isinstance(x, Spec)}
     if not arrays:
         return None, {}
     refuse_overrides(arrays)
@@ -166,8 +209,9 @@ def plan(
     conj_a: bool = False,
     conj_b: bool = False,
     conj: int | Sequence[int] | None = None,
-    scale_a: Array | Spec | complex | None = None,
-    scale_b: Array | Spec | complex | None = None,
+    scale_a: Array | Spec | Scale | complex | None = None,
+    scale_b: Array | Spec | Scale | complex | None = None,
+    groups: Groups | None = None,
     activation: Activation | None = None,
     config: Config | None = None,
     workspace: Any = None,
@@ -178,20 +222,21 @@ def plan(
     The types are `contract`'s if one of its own keywords is given, and otherwise `einsum`'s.
     """
     subscripts, operands = split_arguments(subscripts, operands)
-    contracts_own = c, alpha, beta, out_dtype, accumulate, conj, scale_a, scale_b, activation
+    contracts_own = c, alpha, beta, out_dtype, accumulate, conj, scale_a, scale_b, groups, activation
     needs_contract = conj_a or conj_b or any(x is not None for x in contracts_own)
     needs_einsum = dtype is not None or casting != "safe"
     is_steered = any(x is not None for x in (config, workspace, stream))
     function = "contract" if needs_contract or (is_steered and not needs_einsum and len(operands) <= 2) else "einsum"
     einsum_options = dtype, order, casting, frozen(optimize), max_bytes
     contract_options = out_dtype, accumulate, conj_a, conj_b, config, activation
-    request = Request(function, subscripts, precision, *einsum_options, *contract_options)
+    fields, (scale_a, scale_b, runs, rows) = take_apart(groups, scale_a, scale_b)
+    request = Request(function, subscripts, precision, *einsum_options, *contract_options, (), *fields)
     if conj is not None:
         request = request._replace(conj=read_conj(conj, request, operands))
     try:
         if needs_contract and needs_einsum:
             raise TypeError(
-                "c, alpha, beta, out_dtype, accumulate, conj, conj_a, conj_b, scale_a, scale_b and activation "
+                "c, alpha, beta, out_dtype, accumulate, conj, conj_a, conj_b, scale_a, scale_b, groups and activation "
                 "are contract's, and do not go with einsum's dtype or casting."
             )
         alpha = 1 if alpha is None else alpha
@@ -199,19 +244,23 @@ def plan(
         number_b, scale_b = split_scale("scale_b", scale_b)
         _, beta, scaling = read_scalars(alpha, beta, c is not None, number_a, number_b)
         limit, buffer = split_workspace(workspace)
-        named = name_arrays(operands, (c, scale_a, scale_b, out, buffer))
+        named = name_arrays(operands, (c, scale_a, scale_b, runs, rows, out, buffer))
         library, arrays = _adopted(named)
         call = describe_call(request, library, named | arrays, limit, scaling)
         has_buffers = call.out or call.buffer
         addresses = {name: library.address(x) for name, x in arrays.items()} if library and has_buffers else {}
-        if call.out and len(addresses) == len(named):
-            call = call._replace(out_overlaps=Aliasing(call).out_overlaps([*addresses.values()]))
+        # Runs on the host are copied before anything is written, so any address that no array has will do for them.
+        in_order = [addresses.get(name, 0) for name in named] if len(addresses) == len(without_host_runs(named)) else []
+        if call.out and in_order:
+            call = call._replace(out_overlaps=Aliasing(call).out_overlaps(in_order))
         program = plan_call(call)
+        if runs is not None and "runs" not in arrays and not isinstance(runs, Spec):
+            HostRuns(request, program.equation.extents).checked_ends(runs)
         if call.buffer:
             check_buffer(call.buffer.spec, program.workspace_size)
             check_buffer_address(call.buffer.spec, addresses.get("workspace", 0))
-            if len(addresses) == len(named):
-                Aliasing(call).check_buffer([*addresses.values()])
+            if in_order:
+                Aliasing(call).check_buffer(in_order)
     except REPORTED as error:
         raise request.explain(error, operands) from None
     return Plan(program, _Defaults(alpha, None if c is None else beta, number_a, number_b, workspace, stream))

@@ -123,6 +123,9 @@ class DLPack(Library):
     def signature(self, arrays: tuple[Array, ...]) -> tuple[object, ...]:
         return self, *map(self.describe, arrays)
 
+    def is_on_host(self, array: Array) -> bool:
+        return type(array) is not Borrowed and int(array.__dlpack_device__()[0]) in _HOSTS
+
     def adopt(self, array: Array) -> Array:
         borrowed = borrow(array)
         spec = borrowed.spec

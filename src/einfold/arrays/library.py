@@ -49,6 +49,14 @@ class Library(ABC):
         """
         return False
 
+    def is_on_host(self, array: Array) -> bool:
+        """Whether Python can read the array's values without waiting for a device."""
+        return False
+
+    def host_vector(self, numbers: list[int]) -> Array:
+        """A new array of integers on the host, for a library that traces calls."""
+        raise TypeError(f"{self.name} arrays do not take Groups.")
+
     def convert(self, array: Array) -> Array:
         """The library's own plain array, with no copy if it is one already. Raises for one that would be misread."""
         return array

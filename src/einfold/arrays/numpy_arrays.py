@@ -43,6 +43,9 @@ class NumPy(Library):
                 return False
         return True
 
+    def is_on_host(self, array: Array) -> bool:
+        return True
+
     def convert(self, array: Array) -> Array:
         return np.asarray(array)
 

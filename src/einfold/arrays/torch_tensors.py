@@ -91,6 +91,12 @@ class Torch(Library):
                 return False
         return not (is_any_autocast_enabled() or needs_derivatives(arrays))
 
+    def is_on_host(self, array: Array) -> bool:
+        return array.is_cpu  # type: ignore[no-any-return]
+
+    def host_vector(self, numbers: list[int]) -> Array:
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu")
+
     def convert(self, array: Array) -> Array:
         if array.layout != torch.strided or array.is_nested:
             raise TypeError("Sparse and nested tensors are not supported: pass a dense one.")

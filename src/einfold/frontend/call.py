@@ -10,12 +10,14 @@ import numpy as np
 from einfold.arrays import NUMPY, Array, Library, Operand, Spec, library_for_specs, library_of
 from einfold.core.problem import EPILOGUE_INPUTS, Role
 from einfold.engines import engine_for
-from einfold.engines.protocol import Engine, Threads
+from einfold.engines.protocol import GROUPING_TABLE, Engine, Threads
 
+from .host_runs import describe_host_runs, is_on_host
 from .request import UNSCALED, Request, Scaling, check_operand_count, whole_count
 
 WRITTEN = ("out", "workspace")
-EXTRAS = (*EPILOGUE_INPUTS, *WRITTEN)  # a call's arrays are its operands, then those of these that it has
+# A call's arrays are its operands, then those of these that it has. The runs are a Groups' sizes or ends.
+EXTRAS = (*EPILOGUE_INPUTS, *GROUPING_TABLE, *WRITTEN)
 _NONE_OF_THEM = (None,) * len(EXTRAS)
 # Set by a program that calls on NumPy arrays and has threads of its own. It reads their number.
 host_thread_setting: ContextVar[Callable[[], int] | None] = ContextVar("host_thread_setting", default=None)
@@ -37,6 +39,8 @@ class Call(NamedTuple):
     thread_setting: Callable[[], int] | None = None  # reads the array library's own limit
     threads: Threads | None = None  # to plan for, in place of the current ones
     out_overlaps: bool = False  # whether writing to `out` would change something still to be read
+    runs: Operand | None = None  # on the host, they are described as the engine gets them: contiguous int64
+    rows: Operand | None = None
 
     def current_threads(self) -> Threads:
         setting = host_thread_setting.get() or self.thread_setting
@@ -78,7 +82,7 @@ class Call(NamedTuple):
 
     @property
     def extras(self) -> tuple[Operand | None, ...]:
-        return self.c, self.scale_a, self.scale_b, self.out, self.buffer
+        return self.c, self.scale_a, self.scale_b, self.runs, self.rows, self.out, self.buffer
 
     @property
     def arrays(self) -> dict[str, Operand]:
@@ -101,6 +105,13 @@ def name_arrays(operands: Sequence[Array], extras: Sequence[Array] = ()) -> dict
         if array is not None:
             named[EXTRAS[index]] = array
     return named
+
+
+def without_host_runs(arrays: dict[str, Array]) -> dict[str, Array]:
+    """Those that must be of one library, and on one device."""
+    if "runs" in arrays and is_on_host(arrays["runs"]):
+        return {name: array for name, array in arrays.items() if name != "runs"}
+    return arrays
 
 
 def converted(arrays: Mapping[str, Array]) -> tuple[Library, dict[str, Array]]:
@@ -134,23 +145,26 @@ def check_devices(devices: Mapping[str, object]) -> None:
 
 
 def describe_call(
-    request: Request, library: Library | None, arrays: Mapping[str, Array | Spec], limit: int | None, scaling: Scaling
+    request: Request, library: Library | None, arrays: dict[str, Array | Spec], limit: int | None, scaling: Scaling
 ) -> Call:
-    """`arrays` are the library's, adopted, or Specs. With no library, they are all Specs."""
+    """`arrays` are the library's, adopted, or Specs. With no library, they are all Specs, but for runs on the host."""
     described = {
         name: Operand(x) if library is None or isinstance(x, Spec) else library.describe(x)
-        for name, x in arrays.items()
+        for name, x in without_host_runs(arrays).items()
     }
     device = described["operand 0"].spec.device
     for operand in described.values():
         if operand.spec.device != device:
             check_devices({name: each.spec.device for name, each in described.items()})
+    if len(described) < len(arrays):
+        described["runs"] = describe_host_runs(request, arrays["runs"])
     library, torch_rules = (library, library.torch_rules) if library else library_for_specs(device)
     request, engine = request.checked(), engine_for(device)
     if not library.has_strides:
         request = request._replace(order="C")
     tf32 = engine.has_tf32 and (library.allows_tf32() if request.precision is None else request.precision != "highest")
-    c, scale_a, scale_b, out, buffer = map(described.pop, EXTRAS, _NONE_OF_THEM)
+    c, scale_a, scale_b, runs, rows, out, buffer = map(described.pop, EXTRAS, _NONE_OF_THEM)
     threaded = library if engine.has_threads else NUMPY  # so that a GPU's plan serves every library
     settings = torch_rules, tf32, threaded.has_threads, threaded.thread_setting
-    return Call(request, tuple(described.values()), c, scale_a, scale_b, out, buffer, limit, scaling, *settings)
+    operands = tuple(described.values())
+    return Call(request, operands, c, scale_a, scale_b, out, buffer, limit, scaling, *settings, None, False, runs, rows)

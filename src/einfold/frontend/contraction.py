@@ -10,10 +10,12 @@ from einfold.core.problem import Equation, Shape
 
 from . import notation
 from .call import Call
+from .groups import grouped_equation
 from .notation import Subscripts
 from .operand_order import Product, find_products, memory_limit
 from .overlap import overlaps_itself
 from .request import UNSCALED, Request
+from .scales import check_epilogue_inputs
 from .tensors import RESULT, Term, operand_terms, outermost_first
 from .type_rules import Types, resolve_types
 
@@ -38,7 +40,10 @@ class Contraction(NamedTuple):
 
 def parse_call(call: Call) -> Contraction:
     shapes, out = [operand.spec.shape for operand in call.operands], call.out and call.out.spec.shape
-    equation = equation_of(call.request, shapes, out, torch_rules=call.torch_rules)
+    if call.request.groups:
+        equation = _fitted_to_out(call.request, grouped_equation(call, _subscripts_of(call.request, shapes)), out)
+    else:
+        equation = equation_of(call.request, shapes, out, torch_rules=call.torch_rules)
     shape = equation.shape
     _check_arguments(call, equation, shape)
     types = resolve_types(call, equation)
@@ -60,20 +65,26 @@ def _with_optimizes_limit(call: Call, types: Types) -> Call:
 
 
 def equation_of(request: Request, shapes: list[Shape], out: Shape | None, *, torch_rules: bool) -> Equation:
+    equation = notation.bind(_subscripts_of(request, shapes), shapes, may_sum_ellipsis=torch_rules)
+    return _fitted_to_out(request, equation, out)
+
+
+def _subscripts_of(request: Request, shapes: list[Shape]) -> Subscripts:
     written = request.subscripts
     if request.function == "matmul":
-        subscripts = notation.of_matmul(shapes)
-    elif request.function == "tensordot":
-        subscripts = notation.of_tensordot(written, shapes)
-    elif request.function == "gemm":
-        subscripts = notation.of_gemm(written, shapes)
-    elif isinstance(written, str):
-        subscripts = notation.parse(written)
-    elif isinstance(written, Subscripts):
-        subscripts = written
-    else:
-        raise TypeError(f"The subscripts must be a string, not {type(written).__name__}.")
-    equation = notation.bind(subscripts, shapes, may_sum_ellipsis=torch_rules)
+        return notation.of_matmul(shapes)
+    if request.function == "tensordot":
+        return notation.of_tensordot(written, shapes)
+    if request.function == "gemm":
+        return notation.of_gemm(written, shapes)
+    if isinstance(written, str):
+        return notation.parse(written)
+    if isinstance(written, Subscripts):
+        return written
+    raise TypeError(f"The subscripts must be a string, not {type(written).__name__}.")
+
+
+def _fitted_to_out(request: Request, equation: Equation, out: Shape | None) -> Equation:
     if out is None or out == equation.shape:
         return equation
     if request.function != "einsum" or len(out) != len(equation.shape) or not broadcasts(equation.shape, out):
@@ -99,10 +110,7 @@ def _check_arguments(call: Call, equation: Equation, shape: Shape) -> None:
             raise ValueError(f"{name} would span more than 2**62 bytes: it is {operand.spec}.")
     if call.out and overlaps_itself(call.out.spec):
         raise ValueError(f"out overlaps itself: it has shape {shape} and strides {call.out.spec.strides}.")
-    for name, operand in call.epilogue_inputs.items():
-        given = operand.spec.shape
-        if not broadcasts(given, shape):
-            raise ValueError(f"{name} has shape {given}, which does not broadcast to the result's shape {shape}.")
+    check_epilogue_inputs(call, equation)
     if request.conj_b and len(call.operands) < 2:
         raise ValueError("conj_b is set, but there is no b.")
     for label, _ in (request.config and request.config.tile_by_label) or ():

@@ -6,12 +6,13 @@ from threading import Lock
 from typing import Any, Protocol
 from weakref import WeakSet
 
-from einfold.arrays import BY_TYPE, NUMPY, Array, Library
+from einfold.arrays import BY_TYPE, NUMPY, Array, Library, library_of
 from einfold.core.forks import delays_fork
 from einfold.core.sampled_lru import SampledLru, Stamped
 
-from .call import WRITTEN, converted, describe_call, name_arrays, split_workspace
+from .call import WRITTEN, converted, describe_call, name_arrays, split_workspace, without_host_runs
 from .fallbacks import library_call, numpy_fallback, refuse_overrides
+from .host_runs import count_of, integers, is_on_host
 from .loading import ArrayFunction, Planner, load_call
 from .request import REPORTED, UNSCALED, Request, Scaling, read_scalars, split_scale
 
@@ -92,10 +93,16 @@ class Dispatcher:
         stream: Any = None,
         scale_a: Any = None,
         scale_b: Any = None,
+        runs: Array = None,
+        rows: Array = None,
     ) -> Array:
-        """`request` is a Request's first fields. A bare tuple is quicker to make."""
+        """`request` is a Request's first fields. A bare tuple is quicker to make.
+
+        A Groups or a Scale has been through `take_apart`. The runs may be on the host, in any form, or on the device.
+        """
         if self._is_compiling() and self._tracer:
-            return self._tracer.compile(request, operands, out, c, alpha, beta, workspace, stream, scale_a, scale_b)
+            options = out, c, alpha, beta, workspace, stream, scale_a, scale_b, runs, rows
+            return self._tracer.compile(request, operands, *options)
         try:
             limit = buffer = None
             if c is beta is scale_a is scale_b is None and type(alpha) is int and alpha == 1:
@@ -106,21 +113,28 @@ class Dispatcher:
                 alpha, beta, scaling = read_scalars(alpha, beta, c is not None, number_a, number_b)
             if workspace is not None:
                 limit, buffer = split_workspace(workspace)
-            arrays, kind = operands, request
-            if scaling is not UNSCALED or not (out is c is workspace is scale_a is scale_b is None):
-                for extra in c, scale_a, scale_b, out, buffer:
+            arrays = signed = operands
+            kind = request
+            if scaling is not UNSCALED or not (out is c is workspace is scale_a is scale_b is runs is None):
+                for extra in c, scale_a, scale_b, runs, rows, out, buffer:
                     if extra is not None:
                         arrays += (extra,)
+                signed = arrays
                 kind = request, scaling, limit, c is None, scale_a is None, scale_b is None, out is None, buffer is None
+                if runs is not None:
+                    if on_host := is_on_host(runs):  # their values are checked on every call
+                        at = len(operands) + (c is not None) + (scale_a is not None) + (scale_b is not None)
+                        signed = arrays[:at] + arrays[at + 1 :]
+                    kind = kind, count_of(runs) if on_host else None, rows is None
 
             try:
                 library = BY_TYPE[type(arrays[0])]
-                key: Hashable = kind, library.signature(arrays)
+                key: Hashable = kind, library.signature(signed)
                 entry = self._warm.by_key.get(key)
             except Exception:  # an array to convert, or a mistake: `_prepare` tells which
                 key = entry = None
             if entry is None:
-                fields, named = Request(*request), name_arrays(operands, (c, scale_a, scale_b, out, buffer))
+                fields, named = Request(*request), name_arrays(operands, (c, scale_a, scale_b, runs, rows, out, buffer))
                 if key is None or not (entry := self._prepare_plain(key, fields, library, named, limit, scaling)):
                     is_bare = scaling is UNSCALED and workspace is stream is None
                     may_hand_over = is_bare and self._tracer is not None and not self._only_planned
@@ -143,7 +157,8 @@ class Dispatcher:
         self, key: Any, request: Request, library: Library, named: dict[str, Array], limit: int | None, scaling: Scaling
     ) -> _Entry | None:
         """What `_prepare` comes to for arrays that need no converting and no tracing. None for any others."""
-        if request.dtype is not None or not library.are_plain(named.values()):  # a dtype may be one of NumPy's own
+        # A dtype may be one of NumPy's own.
+        if request.dtype is not None or not library.are_plain(without_host_runs(named).values()):
             return None
         for name in WRITTEN:
             if name in named:
@@ -159,32 +174,48 @@ class Dispatcher:
         """The entry, and the arrays as it takes them."""
         if self._tracer:
             refuse_overrides(named)
-        library, named = converted(named)
-        tracer = self._tracer if library.is_traced(named.values()) else None
-        may_loop = library is NUMPY and scaling == UNSCALED and not self._only_planned
-        if may_loop and (run := numpy_fallback(request, named)):
-            return _Entry(run, "cpu", library), tuple(named.values())
+        library, signed = converted(without_host_runs(named))
+        tracer = self._tracer if library.is_traced(signed.values()) else None
+        may_loop = library is NUMPY and scaling == UNSCALED and not (self._only_planned or request.groups)
+        if may_loop and (run := numpy_fallback(request, signed)):
+            return _Entry(run, "cpu", library), tuple(signed.values())
         if not tracer:
-            named = {name: library.adopt(array) for name, array in named.items()}
+            signed = {name: library.adopt(array) for name, array in signed.items()}
+        named = named | signed
         warm, arrays = self._warm, tuple(named.values())
         try:
-            key: Hashable = kind, library.signature(arrays)
+            key: Hashable = kind, library.signature(tuple(signed.values()))
             entry = warm.by_key.get(key)  # there may be one for the arrays as they are now, converted
         except (TypeError, LookupError, RuntimeError):  # an option cannot be hashed, or a traced array has no signature
             key = entry = None
         if entry is not None:
             return entry, arrays
-        if tracer:
+        if tracer and len(signed) < len(named):
+            run, device = _traced_with_host_runs(tracer, request, library, named, limit, scaling)
+        elif tracer:
             run, device = tracer.prepare(request, library, named, limit, scaling)
         else:
             call = describe_call(request, library, named, limit, scaling)
             run, device = load_call(call, library, self._plan), call.device
-        if self._tracer and "out" not in named and (as_subclass := library.subclass_maker(arrays)):
+        if self._tracer and "out" not in named and (as_subclass := library.subclass_maker(signed.values())):
             run = _followed_by(run, as_subclass)
         entry = _Entry(run, device, library)
         if key is not None:
             warm.add(key, entry)
         return entry, arrays
+
+
+def _traced_with_host_runs(
+    tracer: Tracer, request: Request, library: Library, named: dict[str, Array], limit: int | None, scaling: Scaling
+) -> tuple[ArrayFunction, str]:
+    """The tracer gets the runs as an array of the operands' library, still on the host and not yet checked."""
+    at = [*named].index("runs")
+
+    def as_array(runs: Array) -> Array:
+        return runs if library_of(runs) is library else library.host_vector(integers(request, runs))
+
+    run, device = tracer.prepare(request, library, named | {"runs": as_array(named["runs"])}, limit, scaling)
+    return lambda arrays, alpha, beta: run((*arrays[:at], as_array(arrays[at]), *arrays[at + 1 :]), alpha, beta), device
 
 
 def _followed_by(run: ArrayFunction, finish: Callable[[Array], Array]) -> ArrayFunction:

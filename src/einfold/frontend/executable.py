@@ -1,7 +1,7 @@
 """Loads a Program's kernels, and runs its steps on addresses."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
+from operator import add, itemgetter
 from typing import Any
 
 from einfold.core.dtypes import DType
@@ -30,13 +30,13 @@ class Executable:
     """
 
     def __init__(self, call: Call, program: Program, engine: Engine[Any, Any]) -> None:
-        result, epilogue = len(call.operands), []
-        for operand in call.c, call.scale_a, call.scale_b:
-            epilogue.append(result if operand else None)
+        result, extras = len(call.operands), []
+        for operand in call.extras:
+            extras.append(result if operand else None)
             result += operand is not None
-        result += (call.out is not None) + (call.buffer is not None)
         null, offsets = result + 1, [*program.offsets]
-        positions = [null, result, *[position or null for position in epilogue]]  # by slot
+        c, scale_a, scale_b, runs, rows, _, _ = [position or null for position in extras]
+        positions = [null, result, c, scale_a, scale_b]  # by slot
         positions += *range(len(call.operands)), *range(null + 1, null + 1 + len(offsets))
 
         # Every kernel is loaded before the first is launched, so that a failure leaves `out` as it was.
@@ -47,7 +47,10 @@ class Executable:
             if step.schedule.workspace_size:
                 scratch = null + 1 + len(offsets)
                 offsets.append(step.scratch_offset)
-            pick = itemgetter(*map(positions.__getitem__, step.slots), scratch)
+            grouping = (runs, rows) if step.problem.grouping else ()
+            pick = itemgetter(*map(positions.__getitem__, step.slots), scratch, *grouping)
+            if any(step.shifts):
+                launcher = _shifted(launcher, (*step.shifts, 0))
             scaled_in = scalar if step.has_epilogue and any(call.scaling) else None
             loaded.append((launcher, pick, as_type(alpha, scalar), as_type(beta, scalar), scaled_in))
         self._offsets, self._steps = offsets, loaded
@@ -85,6 +88,10 @@ class _Slices:
             # The first step clears the total, and those after the main one deliver it.
             steps = self._variants[short][0 if opens else 1 : None if closes else self._main + 1]
             yield tuple(zip(self._moving, shifts, strict=True)), steps
+
+
+def _shifted(launcher: Launcher, shifts: tuple[int, ...]) -> Launcher:
+    return lambda addresses, alpha, beta, stream: launcher(tuple(map(add, addresses, shifts)), alpha, beta, stream)
 
 
 def _launch(steps: Sequence[_LoadedStep], addresses: list[int], alpha: Number, beta: Number, stream: int) -> None:

@@ -16,6 +16,7 @@ from einfold.core.stopwatch import timed
 
 from .call import Call
 from .executable import Executable
+from .host_runs import HostRuns
 from .lowering import could_use_tf32
 from .overlap import Aliasing, check_buffer, check_buffer_address
 from .program import Program, announce, listeners
@@ -23,7 +24,7 @@ from .request import UNSCALED, Number, as_type
 from .tensors import ABSENT, FIRST_OPERAND, RESULT
 
 Planner = Callable[[Call], Program]
-# Takes the operands, followed by those of c, the scales, out and the workspace buffer that the call has; alpha; beta.
+# Takes the operands, followed by those of the EXTRAS that the call has; alpha; beta.
 ArrayFunction = Callable[[tuple[Array, ...], Number, Number], Array]
 _PLAIN_SLOTS = FIRST_OPERAND, FIRST_OPERAND + 1, ABSENT, RESULT, ABSENT, ABSENT
 _MAY_NOT_FIT = 1 << 32  # bytes
@@ -172,6 +173,12 @@ class _AnySteps:
             workspace = exact_spec((program.workspace_size,), uint8, (1,), device)
             self._new_workspace = _allocator(workspace, "workspace", library)
         self._current_stream = library.stream_reader(device)
+        self._host_runs = None
+        if call.runs and call.runs.spec.device == "cpu":
+            self._host_runs, self._runs_at = (
+                HostRuns(call.request, program.equation.extents),
+                [*call.arrays].index("runs"),
+            )
         self._executable = Executable(call, program, self._engine)
 
     @cached_property
@@ -183,7 +190,12 @@ class _AnySteps:
             return precision.run_at_other(arrays, alpha, beta)
         call, library = self._call, self._library
         address, out, buffer = library.address, call.out, call.buffer
-        addresses = [*map(address, arrays)]
+        if self._host_runs:
+            at = self._runs_at
+            ends = self._host_runs.checked_ends(arrays[at])  # alive until the call returns
+            addresses = [*map(address, arrays[:at]), ends.buffer_info()[0], *map(address, arrays[at + 1 :])]
+        else:
+            addresses = [*map(address, arrays)]
         if self._aliasing:
             if buffer:
                 check_buffer_address(buffer.spec, addresses[-1])

@@ -38,6 +38,7 @@ class Step(NamedTuple):
     has_epilogue: bool
     schedule: Schedule[Any, Any] = _UNSCHEDULED
     scratch_offset: int = 0
+    shifts: tuple[int, ...] = ()  # in bytes, for each of ROLES, if the step covers only a part of its tensors
 
     @property
     def title(self) -> str:
@@ -56,6 +57,8 @@ class Lowering:
     is summed, the first step clears a total, and the main one adds to it. The epilogue then runs on the total.
     """
 
+    may_slice = True
+
     def __init__(self, contraction: Contraction, pieces: Mapping[str, int], *, presum: bool) -> None:
         self.steps: list[Step] = []
         self.temporaries: dict[int, Temporary] = {}
@@ -65,17 +68,19 @@ class Lowering:
         self._extents = {**self._equation.extents, **pieces, _EMPTY: 0}
         self._result = self._sliced(contraction.result_term)
         self._total: Term | None = None
+        self._lower(products)
+        self.arena = tensors.place(self.temporaries, [step.slots for step in self.steps])
 
+    def _lower(self, products: Sequence[Product]) -> None:
         if not all(self._equation.extents.values()):
             self._finish([self._nothing])  # not even a NaN elsewhere can reach the result
         else:
-            if pieces and pieces.keys() - self._equation.output:
+            if self.pieces and self.pieces.keys() - self._equation.output:
                 self._total = self._cleared_total()
             self._terms = dict(enumerate(map(self._sliced, tensors.operand_terms(self._call, self._equation))))
             if len(products) > 1:
                 self._form_intermediates(products)
             self._finish(self._factors(products[-1]) if products else [self._take(0)])
-        self.arena = tensors.place(self.temporaries, [step.slots for step in self.steps])
 
     def _form_intermediates(self, products: Sequence[Product]) -> None:
         consumers = {factor: product for product in products for factor in product.factors}
@@ -158,7 +163,7 @@ class Lowering:
 
     def _finish(self, factors: list[Term]) -> None:
         types, result, total = self._types, self._result, self._total
-        inputs = tensors.epilogue_terms(self._call, self._equation.output)
+        inputs = tensors.epilogue_terms(self._call, self._equation)
         if self.pieces:
             inputs = {role: self._sliced(term) for role, term in inputs.items()}
         if len(factors) == 2:
@@ -176,21 +181,27 @@ class Lowering:
             elif target is not total:
                 self._copy("round", total, target)
         else:
-            self._emit(verb, factors, target, types.accumulator, inputs, main=True, has_epilogue=True)
+            self.steps.append(self._main_step(verb, factors, target, inputs))
         if target is not result:
             # What a lazy view stores is the conjugate, or the negative, of what it shows.
             conjugate = result.element.conjugate and types.rounded.kind == "complex"
             source = target._replace(element=replace(target.element, conjugate=conjugate), sign=result.sign)
             self._copy("copy to out", source, result._replace(element=replace(result.element, conjugate=False)))
 
+    def _main_step(self, verb: str, factors: list[Term], d: Term, inputs: Mapping[Role, Term]) -> Step:
+        """Any steps that must come before it have been written when it returns."""
+        return self._step(
+            verb, factors, d, self._types.accumulator, inputs, self._extents, main=True, has_epilogue=True
+        )
+
     def _copy(self, verb: str, source: Term, target: Term) -> None:
         self._emit(verb, [source], target, accumulator_for(source.element.dtype))
 
-    def _temporary(self, labels: list[str], dtype: DType) -> Term:
+    def _temporary(self, labels: list[str], dtype: DType, extents: Mapping[str, int] | None = None) -> Term:
         slot = FIRST_OPERAND + len(self._call.operands) + len(self.temporaries)
-        self.temporaries[slot] = Temporary(labels, self._volume(labels) * dtype.size)
-        strides = dense_strides([self._extents[label] for label in labels])
-        return Term(slot, dict(zip(labels, strides, strict=True)), Element(dtype))
+        shape = [(extents or self._extents)[label] for label in labels]
+        self.temporaries[slot] = Temporary(labels, prod(shape) * dtype.size)
+        return Term(slot, dict(zip(labels, dense_strides(shape), strict=True)), Element(dtype))
 
     def _volume(self, labels: Iterable[str]) -> int:
         return prod(map(self._extents.__getitem__, labels))
@@ -206,12 +217,27 @@ class Lowering:
         main: bool = False,
         has_epilogue: bool = False,
     ) -> None:
+        step = self._step(verb, factors, d, accumulator, inputs, self._extents, main=main, has_epilogue=has_epilogue)
+        self.steps.append(step)
+
+    def _step(
+        self,
+        verb: str,
+        factors: list[Term],
+        d: Term,
+        accumulator: DType,
+        inputs: Mapping[Role, Term],
+        extents: Mapping[str, int],
+        *,
+        main: bool = False,
+        has_epilogue: bool = False,
+    ) -> Step:
         """`inputs` are the step's c and scales."""
         a, b = factors if len(factors) == 2 else (factors[0], NO_TERM)
         c, scale_a, scale_b = inputs.get("c", NO_TERM), inputs.get("scale_a", NO_TERM), inputs.get("scale_b", NO_TERM)
         in_a, in_b, in_c, in_d = a.strides, b.strides, c.strides, d.strides
         alpha, beta = a.sign * b.sign * scale_a.sign * scale_b.sign, 0 if c is NO_TERM else c.sign
-        extents, kept, summed = self._extents, [], []
+        kept, summed = [], []
         for label in in_d | in_a | in_b:
             mode = Mode(
                 label,
@@ -238,4 +264,4 @@ class Lowering:
         problem = Problem(m, n, k, l, *types, activation, tf32)
         slots = a.slot, b.slot, c.slot, d.slot, scale_a.slot, scale_b.slot
         labels = (in_a, in_d) if b is NO_TERM else (in_a, in_b, in_d)
-        self.steps.append(Step(verb, labels, problem, slots, (alpha, beta), main, has_epilogue))
+        return Step(verb, labels, problem, slots, (alpha, beta), main, has_epilogue)

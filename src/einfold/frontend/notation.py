@@ -143,8 +143,28 @@ def _require_equal(label: str, in_a: int, in_b: int) -> None:
 def bind(subscripts: Subscripts, shapes: Sequence[Shape], *, may_sum_ellipsis: bool) -> Equation:
     """Match the subscripts to the operands. The modes under an ellipsis are labelled "...0", "...1" and so on."""
     inputs, broadcast = _input_labels(subscripts.inputs, *map(len, shapes))
-    extents = _extents(inputs, shapes)
+    extents = extents_of(inputs, shapes)
     return Equation(inputs, _output_labels(subscripts, broadcast, may_sum_ellipsis), extents, tuple(shapes))
+
+
+def labels_with(
+    extra: str, subscripts: Subscripts, shapes: Sequence[Shape], *, may_sum_ellipsis: bool
+) -> tuple[tuple[Labels, ...], Labels]:
+    """The inputs' and the output's, as `bind` gives them. The output may have the `extra` label, which no input has."""
+    inputs, broadcast = _input_labels(subscripts.inputs, *map(len, shapes))
+    if subscripts.output is not None:
+        subscripts = Subscripts((*subscripts.inputs, (extra,)), subscripts.output)
+    return inputs, _output_labels(subscripts, broadcast, may_sum_ellipsis)
+
+
+def labels_of_tensor(name: str, written: str | Labels, rank: int, equation: Equation) -> Labels:
+    """For an array that is labelled apart from the subscripts. Its ellipsis stands for the last modes of theirs."""
+    term = _parse_term(written) if isinstance(written, str) else written
+    broadcast = tuple(sorted((x for x in equation.extents if x.startswith(ELLIPSIS)), key=lambda x: (len(x), x)))
+    labels = _expand(term, broadcast[max(len(broadcast) + len(term) - 1 - rank, 0) :])
+    if len(labels) != rank:
+        raise ValueError(f"{name} has {rank} modes, but its labels, {''.join(term)}, name {len(labels)}.")
+    return labels
 
 
 @lru_cache(_EQUATIONS_KEPT)
@@ -197,7 +217,7 @@ def _implicit_output(inputs: Iterable[Labels]) -> Labels:
     return ELLIPSIS, *sorted(once, key=lambda label: (len(label), label))  # by length, so that 9 precedes 10
 
 
-def _extents(inputs: Sequence[Labels], shapes: Sequence[Shape]) -> dict[str, int]:
+def extents_of(inputs: Sequence[Labels], shapes: Sequence[Shape]) -> dict[str, int]:
     extents: dict[str, int] = {}
     for index, term in enumerate(inputs):
         shape = shapes[index]

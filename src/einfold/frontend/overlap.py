@@ -8,8 +8,9 @@ from einfold.arrays import Array, Spec
 from einfold.core.forks import cached_property
 from einfold.core.interop import viewer
 from einfold.core.problem import MAX_ALIGNMENT, alignment_of
+from einfold.engines.protocol import GROUPING_TABLE
 
-from .call import Call
+from .call import WRITTEN, Call
 
 _MAX_WORK = 10_000  # the exact question is NP-hard; past this much search, the answer is yes
 _ANY_ADDRESS = 1 << 62
@@ -38,8 +39,9 @@ class Aliasing:
         arrays = call.arrays
         self._names = list(arrays)
         self._footprints = [Footprint(operand.spec) for operand in arrays.values()]
-        self._c, self._out = len(call.operands), len(call.operands) + len(call.epilogue_inputs)
+        self._c, self._out = len(call.operands), sum(name not in WRITTEN for name in arrays)
         self._read = [*range(len(call.operands)), *map(self._names.index, call.epilogue_reads)]
+        self._read += [self._names.index(name) for name in GROUPING_TABLE if name in arrays]
         self._read_but_c = [index for index in self._read if self._names[index] != "c"]
         self._c_may_be_out = bool(call.c and call.out and _same_elements(call.c.spec, call.out.spec))
 

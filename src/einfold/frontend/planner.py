@@ -49,8 +49,22 @@ def _planned_anew(call: Call) -> Program:
     return program if program.call is call else replace(program, call=call)  # without the limit from `optimize`
 
 
+def _lowering_for(call: Call) -> type[Lowering]:
+    """Most programs need only the dense one, and do not wait for the others to be imported."""
+    if call.request.groups:
+        from .grouped_lowering import GroupedLowering
+
+        return GroupedLowering
+    if call.request.scales and len(call.operands) < 3:
+        from .scaled_lowering import ScaledLowering
+
+        return ScaledLowering
+    return Lowering
+
+
 def _within_bounds(contraction: Contraction) -> Program:
-    call, whole = contraction.call, Lowering(contraction, {}, presum=True)
+    call = contraction.call
+    whole = _lowering_for(call)(contraction, {}, presum=True)
     if len(call.operands) < 3 or call.request.max_bytes is not None:
         keep_recipe(contraction, whole.steps)
         return _scheduled(contraction, _fitted(contraction, whole))
@@ -98,11 +112,11 @@ def _with_schedules(
     peak, variants = arena.size, {}
     for short in (WHOLE, *slicing.short_kinds) if slicing else (WHOLE,):
         steps = []
-        for index, (verb, labels, problem, slots, scalars, main, has_epilogue, _, _) in enumerate(lowered):
+        for index, (verb, labels, problem, slots, scalars, main, has_epilogue, _, _, shifts) in enumerate(lowered):
             problem = slicing.shortened(problem, short) if slicing and short else problem
             offset, config = arena.tops[index], call.request.config if main else None
             schedule = schedule_for(problem, config, call.workspace_limit_above(offset), threads)
-            steps.append(Step(verb, labels, problem, slots, scalars, main, has_epilogue, schedule, offset))
+            steps.append(Step(verb, labels, problem, slots, scalars, main, has_epilogue, schedule, offset, shifts))
             if schedule.workspace_size:
                 peak = max(peak, offset + schedule.workspace_size)
         variants[short] = tuple(steps)
@@ -132,12 +146,12 @@ def _fitted(contraction: Contraction, lowered: Lowering) -> Lowering:
     call, limit = contraction.call, contraction.call.scratch_limit
     if limit is None or lowered.arena.size <= limit:
         return lowered
-    may_slice = call.request.max_bytes is not None
+    may_slice = lowered.may_slice and call.request.max_bytes is not None
     # Summing first saves time but takes memory.
     if may_slice:
         candidates = [sliced_to_fit(contraction, limit, presum=presum) for presum in (True, False)]
     else:
-        candidates = [Lowering(contraction, {}, presum=False)]
+        candidates = [type(lowered)(contraction, {}, presum=False)]
     if fitting := [each for each in candidates if each.arena.size <= limit]:
         return min(fitting, key=partial(total_work, contraction))
     least = min(each.arena.size for each in candidates)

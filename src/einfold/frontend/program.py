@@ -49,7 +49,7 @@ class Program:
             yield f"step {number}: {step.title}{temporary}"
             yield f"  modes {' | '.join(_group(name, modes) for name, modes in groups)}"
             yield f"  types {_types(problem)}"
-            yield from (f"  {line}" for line in (*step.schedule.summary, *details(step)))
+            yield from (f"  {line}" for line in (*_groups_and_scales(problem), *step.schedule.summary, *details(step)))
         if self.shortcut:
             yield f"NumPy arrays go straight to {self.shortcut.description}"
         if call.request.config and not call.engine.takes_config:
@@ -92,6 +92,19 @@ def _types(problem: Problem) -> str:
     if problem.activation:
         parts.append(f"then {problem.activation}")
     return " | ".join(parts)
+
+
+def _groups_and_scales(problem: Problem) -> Iterator[str]:
+    if grouping := problem.grouping:
+        runs = f"{grouping.runs.dtype} {'sizes' if grouping.are_sizes else 'ends'} on the device"
+        parts = [f"groups of {grouping.label} by {grouping.by}", "checked on the host" if grouping.on_host else runs]
+        if grouping.rows:
+            gathered = " and ".join(role.upper() if len(role) == 1 else role for role in grouping.gathered)
+            parts.append(f"{grouping.rows.dtype} rows gather from the {grouping.source_rows} of {gathered}")
+        yield " | ".join(parts)
+    for role in problem.term_scales:
+        blocks = " ".join(f"{block.label}={block.length}" for block in problem.blocks if block.role == role)
+        yield f"{role} multiplies the terms{f', in blocks of {blocks}' * bool(blocks)}"
 
 
 def with_prefix(count: int, unit: str) -> str:

@@ -63,7 +63,7 @@ class _Recipe(Stamped):
             for pick in picks:
                 modes += (tuple.__new__(Mode, pick(fields)),)  # in half the time of Mode(*...)
             groups.append(modes)
-        verb, labels, problem, slots, scalars, main, has_epilogue, _, _ = self._step
+        verb, labels, problem, slots, scalars, main, has_epilogue, _, _, _ = self._step
         step = Step(verb, labels, problem.with_groups(*groups), slots, scalars, main, has_epilogue)
         return Contraction(call, equation, types, result, products), step
 
@@ -138,7 +138,7 @@ def _taken_apart(call: Call) -> tuple[Hashable, tuple[int, ...], tuple[int, ...]
     Of those, the key has only which extents are 1 and which strides are 0.
     """
     request = call.request
-    if len(call.operands) > 2 or call.buffer or request.optimize is not True:
+    if len(call.operands) > 2 or call.buffer or request.optimize is not True or request.groups or request.scales:
         return None, (), ()
     key: list[Any] = [request, call.scaling, call.torch_rules, call.tf32, call.out_overlaps]
     if request.function == "tensordot":

@@ -57,6 +57,9 @@ class Request(NamedTuple):
     config: Any = None
     activation: Any = None
     conj: tuple[int, ...] = ()  # from `read_conj`
+    # These two are from `take_apart`, and are plain tuples. The arrays of a Groups or a Scale are the call's.
+    groups: Any = None  # the label, `by`, and whether the runs are sizes
+    scales: Any = None  # for each of scale_a and scale_b: None, or a Scale's labels and its (label, length) pairs
 
     @property
     def is_contract(self) -> bool:

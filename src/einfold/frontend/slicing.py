@@ -154,7 +154,7 @@ def _slice_count(contraction: Contraction, pieces: Mapping[str, int]) -> int:
 def _tensors(contraction: Contraction) -> list[Term]:
     """The caller's. The result is last."""
     call, equation = contraction.call, contraction.equation
-    return [*operand_terms(call, equation), *epilogue_terms(call, equation.output).values(), contraction.result_term]
+    return [*operand_terms(call, equation), *epilogue_terms(call, equation).values(), contraction.result_term]
 
 
 def _by_promise(lowered: Lowering, extents: Mapping[str, int], tensors: list[Term]) -> list[str]:

@@ -5,10 +5,11 @@ from math import prod
 from typing import NamedTuple, cast
 
 from einfold.arrays import Operand
-from einfold.core.problem import Element, Equation, Labels, Role
+from einfold.core.problem import Element, Equation, Role
 from einfold.core.rounding import round_up
 
 from .call import Call
+from .scales import labels_of
 
 # A step names its tensors by slot: these five, then the operands, then the temporaries.
 ABSENT, RESULT, ADDEND, SCALE_A, SCALE_B, FIRST_OPERAND = range(6)
@@ -54,11 +55,11 @@ def operand_terms(call: Call, equation: Equation) -> list[Term]:
     ]
 
 
-def epilogue_terms(call: Call, output: Labels) -> dict[Role, Term]:
-    """Those of c and the scales that are read. They broadcast from the right."""
+def epilogue_terms(call: Call, equation: Equation) -> dict[Role, Term]:
+    """Those of c and the scales that are read. Along a label that is in blocks, a stride steps over a block."""
     terms = {}
     for role, operand in call.epilogue_reads.items():
-        terms[role] = Term.of(EPILOGUE_SLOTS[role], output[len(output) - len(operand.spec.shape) :], operand)
+        terms[role] = Term.of(EPILOGUE_SLOTS[role], labels_of(call, equation, role), operand)
     return terms
 
 

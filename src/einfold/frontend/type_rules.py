@@ -27,6 +27,7 @@ from einfold.core.problem import Equation
 
 from .call import Call
 from .request import Scaling
+from .scales import term_scales
 
 _ALL = dtypes.BY_NAME.values()
 _NARROWEST_FIRST = sorted(_ALL, key=lambda t: (t.kind == "complex", t.kind == "float", t.size, t != bool_))
@@ -63,6 +64,8 @@ class _Given(NamedTuple):
     scaling: Scaling
     torch_rules: bool
     sums_as_torch: bool  # whether torch's rules hold, and would widen an exact sum
+    term_scales: tuple[DType, ...]  # of the Scales that have a summed label
+    has_groups: bool
 
 
 def promote(types: Iterable[DType], torch_rules: bool = False) -> DType:
@@ -90,6 +93,8 @@ def resolve_types(call: Call, equation: Equation) -> Types:
         call.scaling,
         call.torch_rules,
         call.torch_rules and not is_inexact(operands[0]) and _sums_one_operand(equation),
+        tuple([getattr(call, role).spec.dtype for role in term_scales(call, equation)]) if request.scales else (),
+        bool(request.groups),
     )
 
 
@@ -127,7 +132,11 @@ def _contract_types(given: _Given) -> Types:
     if all(dtype.kind in ("int", "uint") and dtype.size == 1 for dtype in operands):
         common, accumulator = float32 if any(map(is_inexact, _factors(given))) else int32, int32
     if given.accumulate is not None:
-        accumulator = _chosen_accumulator(given.accumulate, operands)
+        accumulator = _chosen_accumulator(given.accumulate, operands + given.term_scales)
+    elif given.term_scales:
+        accumulator = _scaled_accumulator(accumulator, given)
+    if given.has_groups and accumulator == bool_:
+        raise TypeError("Groups do not take a sum in bool. Pass accumulate='int32' to count the terms.")
 
     if given.out:
         result = given.out
@@ -153,6 +162,13 @@ def _contract_types(given: _Given) -> Types:
     if given.activation:
         _check_activation(given.activation, types)
     return types
+
+
+def _scaled_accumulator(accumulator: DType, given: _Given) -> DType:
+    """A scale of the terms is one more factor. 8-bit integers that meet a float need float32, as their sum does not."""
+    becomes_float = is_exact(accumulator) and any(map(is_inexact, given.term_scales))
+    factors = given.operands if becomes_float else (accumulator,)
+    return accumulator_for(promote(factors + given.term_scales, given.torch_rules))
 
 
 def _check_activation(activation: str, types: Types) -> None:

@@ -11,7 +11,8 @@ from einfold.core.interop import viewer
 from einfold.core.problem import Problem
 from einfold.engines.protocol import Addresses, Engine, Launcher, Schedule, Threads
 
-from .bind.passes import NativePass, NumPyPass, Pass, bind
+from .bind.passes import NativePass, NumPyPass, Pass, bind, bind_group, bind_groups, even_group
+from .decide.groups import GroupedPass, grouped_pass
 from .decide.planner import Choice, decide, uses_threads
 from .runtime.numpy_route import numpy_launcher, shortcut
 from .runtime.thread_limits import allowed_threads
@@ -33,6 +34,8 @@ class CpuEngine(Engine[Choice, Pass]):
         threads: Threads | None = None,
     ) -> Schedule[Choice, Pass]:
         problem = problem.fused()
+        if problem.grouping:
+            return bind_groups(grouped_pass(problem, threads or Threads(), workspace_limit))
         return bind(problem, decide(problem, threads or Threads(), workspace_limit))
 
     def load(self, schedules: Sequence[Schedule[Choice, Pass]]) -> list[Launcher]:
@@ -40,6 +43,8 @@ class CpuEngine(Engine[Choice, Pass]):
 
     @delays_fork
     def kernels(self, schedule: Schedule[Choice, Pass]) -> Iterable[Hashable]:
+        if isinstance(schedule.passes[0], GroupedPass):
+            schedule = even_group(schedule.passes[0])
         if not (designs := [each.design for each in schedule.passes if isinstance(each, NativePass)]):
             return ()
         from .runtime.catalogue import common_kernels, kernels_of
@@ -69,7 +74,9 @@ class CpuEngine(Engine[Choice, Pass]):
         """A CPU's rates have to be measured, which only the profiler does."""
 
     def reasons(self, problem: Problem, choice: Choice, workspace_limit: int | None) -> Iterator[str]:
-        if choice.route == "blas":
+        if choice.route == "groups":
+            yield "why: each group is a dense product, which takes the route that suits its size"
+        elif choice.route == "blas":
             yield "why: the strides already form a GEMM, of a shape that BLAS is good at"
         elif choice.route == "numpy":
             yield "why: it is too small to repay compiling a kernel"
@@ -83,9 +90,18 @@ class CpuEngine(Engine[Choice, Pass]):
 def _load(each: Pass) -> Launcher:
     if isinstance(each, NumPyPass):
         return numpy_launcher(*each)
+    if isinstance(each, GroupedPass):
+        from .runtime.groups import GroupedLauncher
+
+        return GroupedLauncher(each, _load_group)
     from .runtime.launcher import NativeLauncher  # loads LLVM
 
     return NativeLauncher(each)
+
+
+def _load_group(problem: Problem, threads: Threads) -> Launcher:
+    (only,) = bind_group(problem, threads).passes
+    return _load(only)
 
 
 def _in_turn(first: Launcher, reduction: Launcher | None = None) -> Launcher:

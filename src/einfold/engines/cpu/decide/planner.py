@@ -43,9 +43,12 @@ Summation = Literal["matmul", "gemv", "chunks", "pairwise"]
 
 
 class Choice(NamedTuple):
-    """The "numpy" route may copy its tensors. "blas" multiplies them in place. "kernels" is compiled."""
+    """The "numpy" route may copy its tensors. "blas" multiplies them in place. "kernels" is compiled.
 
-    route: Literal["numpy", "blas", "kernels"]
+    With "groups", each group takes one of those, by its size.
+    """
+
+    route: Literal["numpy", "blas", "kernels", "groups"]
     # For the kernels, a block's extent along each mode, in the design's order of the modes.
     # For BLAS, what one call covers of each of L's modes, and then of M and of N. It is empty if one call covers all.
     blocks: Blocks = ()
@@ -110,6 +113,8 @@ def slices_bytes(problem: Problem, slices: int) -> int:
 
 
 def uses_threads(problem: Problem) -> bool:
+    if problem.grouping:
+        return True
     if is_small(problem):
         return _starts_blas_threads(problem)
     return bool(problem.kept) or not _is_dot_in_chunks(problem.fused())
