@@ -99,7 +99,7 @@ def test_a_pinned_blas_is_pointed_out(monkeypatch, capsys):
 def test_rows_and_means(bench, scripted):
     status, output, rows = bench()
     assert status == 0
-    assert "[bold]x[/red] float32 100.0 1000.0 800.0 0.001 0.2 50% 8.00" in output
+    assert "[bold]x[/red] float32 100.0 1000.0 800.0 50.0 0.001 0.2 50% 8.00" in output
     assert "mine float32 2/2 50% 50% 10.00 4.00 4.00 2.00" in output
     assert [(row["name"], row["speedup"]) for row in rows] == [("'=1+1", "2"), (NAMES[1], "8")]
 

@@ -96,10 +96,10 @@ def test_a_random_call_reads_back_as_its_own_problems_and_they_pass(path, librar
 
 
 def test_a_built_in_cases_problem_is_the_one_that_its_call_makes():
-    for case in suite.select(suite.BUILT_IN):
+    for case in suite.select(suite.DENSE):
         assert case.steps == [case.problem]
     machine = open_machine("cpu")
-    for case in suite.select(suite.BUILT_IN):
+    for case in suite.select(suite.DENSE):
         small = shrink(case, 300)
         with scheduled() as problems:
             call = einfold_call(small, random_inputs(machine, small))

@@ -11,11 +11,13 @@ from einfold.profiler.case import Case
 from einfold.profiler.suite import shrink
 
 GOOD = {"name": "small", "eq": "mk,kn->mn", "extents": {"m": 3, "k": 4, "n": 5}, "dtype": "float32"}
+EXPERTS = {"eq": "tk,enk->tn", "extents": {"t": 9, "e": 2, "k": 4, "n": 5}}
+GROUPS = {"label": "t", "by": "e", "sizes": [4, 5]}
 PEERS = Path(__file__).parents[2] / "benchmarks" / "h100-peers.csv"
 
 
 def test_floors_of_the_built_in_cases_are_those_recorded_with_the_peers():
-    recorded = suite.BUILT_IN.keys() - {"fresh", "inference", "streaming"}
+    recorded = set(suite.DENSE) - {"fresh", "inference", "streaming"}
     cases = suite.select(recorded) + suite.select(["tccg"], dtypes=["bf16", "f64"])
     floors = {(case.suite, case.name, case.dtype.name): H100_RATES.floor_seconds(case.problem) * 1e6 for case in cases}
     rows = [line.split(",") for line in PEERS.read_text().splitlines()[1:]]
@@ -113,6 +115,26 @@ def test_a_written_suite_reads_back_the_same(tmp_path):
         ({"extents": {"m": 3, "k": 4, "n": True}}, "extent n"),
         ({"extents": {"m": 3, "k": 4, "n": 10**400}}, "extent n"),
         ({"extents": {"m": 10**7, "k": 1, "n": 10**7}}, "too large"),
+        (EXPERTS | {"groups": [4, 5]}, "'groups', as a JSON object"),
+        (EXPERTS | {"groups": {"by": "e"}}, "'groups.label'"),
+        (EXPERTS | {"groups": GROUPS | {"ends": [4, 9]}}, "'ends', which is not one of label, by, sizes"),
+        (EXPERTS | {"groups": GROUPS | {"by": "E"}}, "groups.by 'E' is not one of the labels"),
+        (EXPERTS | {"groups": GROUPS | {"by": "k"}}, "label t must be in two .*groups.by k in the third"),
+        (EXPERTS | {"groups": GROUPS | {"sizes": []}}, "has 0 numbers, but e has extent 2"),
+        (EXPERTS | {"groups": GROUPS | {"sizes": [-1, 5]}}, "integers from 0 .* t, not -1"),
+        (EXPERTS | {"groups": GROUPS | {"sizes": [5, 5]}}, "add up to 10, but t has extent 9"),
+        (EXPERTS | {"groups": GROUPS | {"source_rows": 0}}, "source_rows must be an integer"),
+        (EXPERTS | {"groups": GROUPS, "c": "et"}, "cannot have both e and t"),
+        (EXPERTS | {"groups": GROUPS, "c": "k"}, "labels of the result 'tn' or e"),
+        (EXPERTS | {"group": GROUPS}, "Did you mean 'groups'"),
+        (EXPERTS | {"gruops": GROUPS}, "Did you mean 'groups'"),
+        ({"scale_blocks": [1, 128]}, "an array or null for each operand"),
+        ({"scale_blocks": [[1, 128]]}, "a block or null for each"),
+        ({"scale_blocks": [[128], None]}, "for each label of 'mk'"),
+        ({"scale_blocks": [None, [0, 1]]}, "for each label of 'kn'"),
+        ({"scale_blocks": [None, [2, 1]], "scale_b": "n"}, "one or the other"),
+        ({"scale_blocks": [None, [2, 1]], "scale_b_dtype": "c64"}, "real float"),
+        ({"block_scales": [None, [2, 1]]}, "Did you mean 'scale_blocks'"),
         ({"extents": {"m": 200_000, "k": 200_000, "n": 200_000}}, "too large"),
     ],
 )
@@ -121,6 +143,12 @@ def test_a_bad_line_is_named(tmp_path, line, complaint):
     path.write_text(f"{json.dumps(GOOD)}\n\n{line if isinstance(line, str) else json.dumps(GOOD | line)}\n")
     with pytest.raises(ValueError, match=rf"bad\.jsonl:3:.*{complaint}"):
         suite.read(path)
+
+
+def test_a_note_that_is_named_like_groups_stays_a_note(tmp_path):
+    path = tmp_path / "mine.jsonl"
+    path.write_text(json.dumps(GOOD | {"ngroups": 4, "subgroup": "x", "blocks": 2}))
+    assert suite.read(path)[0].is_plain
 
 
 def test_patterns_and_dtypes_select_cases():

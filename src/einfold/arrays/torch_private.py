@@ -151,6 +151,7 @@ fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", None)  # older 
 
 # Timers and peers.
 spin_gpu = _required_if_called("torch.cuda:_sleep")
+grouped_mm = _required_if_called("torch:_grouped_mm")
 int_mm = _required_if_called("torch:_int_mm")
 scaled_mm = _required_if_called("torch:_scaled_mm")
 

@@ -57,7 +57,9 @@ def bench(
     patterns: Annotated[
         list[str] | None, typer.Option("--filter", "-k", help="Only cases whose name matches this glob. Repeatable.")
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Two cases of each suite.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Two cases of each suite. By default, of the dense suites.")
+    ] = False,
     repeats: Annotated[
         int | None,
         typer.Option(min=1, max=10_000, help="Timed runs of each contestant. By default 5 to 15, or 1 for a trace."),
@@ -101,7 +103,9 @@ def bench(
         raise ValueError("--recorded does not go with --max-mb: its times are those of full-size cases.")
     if not distributed and (schedules or transport):
         raise ValueError("--schedule and --transport need --distributed.")
-    sources = suites or ([str(TENSOR_PARALLEL_SUITE)] if distributed else list(suite.BUILT_IN))
+    sources = suites or (
+        [str(TENSOR_PARALLEL_SUITE)] if distributed else suite.DENSE if quick else list(suite.BUILT_IN)
+    )
     cases = suite.select(sources, patterns=patterns or (), dtypes=dtype or (), quick=quick)
     if precompiled or with_torch:
         raise ValueError("--precompiled and --torch are for traces.")
@@ -143,7 +147,7 @@ def bench(
         if advice := unfair_setting(machine.device):
             typer.echo(f"einfold: {advice}", err=True)
         not_run = (RECORDED_PEER,) if recorded_peers else ()
-        report = Report(Console(), scaled, machine.peer_names + not_run, not_run)
+        report = Report(Console(), scaled, machine.peer_names_for(scaled) + not_run, not_run)
         largest = max(case.footprint for case in scaled)
         report.say(f"Cases: {len(scaled)}, of up to {largest / 1e6:,.0f} MB. Device: {machine.name}.")
 

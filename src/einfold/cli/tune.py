@@ -71,7 +71,7 @@ def tune(
         stack.callback(workers.shutdown, cancel_futures=True)
         report.begin(machine.gpu.name, path)
         stack.callback(report.summarise)  # after Ctrl-C too, as the problems that are done are kept
-        jobs = [Job(problem) for *_, problem in steps]
+        jobs = [Job(problem, sizes=list(map(len, case.runs))) for case, _, problem in steps]
         for index, outcome in tuning.tune(jobs, machine, workers, path, again=again, gpu_seconds=seconds):
             report.add(index, outcome)
             if writer and isinstance(outcome, Outcome):

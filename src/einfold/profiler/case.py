@@ -13,14 +13,20 @@ from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for, is_exact, is_fp8, is_inexact
 from einfold.core.forks import cached_property
 from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, Activation, Problem, Role, span_of
+from einfold.core.rounding import ceil_div
 from einfold.frontend.call import Call
 from einfold.frontend.contraction import parse_call
-from einfold.frontend.lowering import Lowering
+from einfold.frontend.grouped_lowering import GroupedLowering
+from einfold.frontend.lowering import Lowering, Step
 from einfold.frontend.request import Number, Request, Scaling, read_scalars
+from einfold.frontend.scaled_lowering import ScaledLowering
 from einfold.frontend.type_rules import promote
+
+from .routing import Routing
 
 Scales = Literal["tensor", "vector"]
 Precision = Literal["highest", "high"]
+BlockShape = tuple[int, ...]  # a length for each label of an operand
 
 OPERANDS: tuple[Role, ...] = ("a", "b")
 SCALES: tuple[Role, ...] = ("scale_a", "scale_b")
@@ -82,9 +88,15 @@ class Case:
     accumulate: DType | None = None
     strides: Mapping[Role, tuple[int, ...]] = field(default_factory=dict)  # in elements; row-major where absent
     alignment: Mapping[Role, int] = field(default_factory=dict)  # in bytes; MAX_ALIGNMENT where absent
+    groups: Routing | None = None
+    scale_blocks: tuple[BlockShape | None, ...] | None = None  # for each operand, the block that shares a scale
 
     def __post_init__(self) -> None:
         self._check_labels()
+        if self.groups:
+            self.groups.check(self.terms, self.extents)
+        self._check_scale_blocks()
+        self._check_epilogue_labels()
         self._check_options()
         self._check_layouts()
         if self.footprint > MAX_BYTES or self.problem.flops > MAX_FLOPS:
@@ -106,7 +118,49 @@ class Case:
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of each operand, then of the result."""
-        return [tuple(self.extents[label] for label in term) for term in self.terms]
+        return [self.shape_of(role) for role in (*OPERANDS, "d") if role in self.labels]
+
+    def shape_of(self, role: Role, extents: Mapping[str, int] | None = None) -> tuple[int, ...]:
+        return tuple(map(self.extents_of(role, extents).__getitem__, self.labels[role]))
+
+    def extents_of(self, role: Role, extents: Mapping[str, int] | None = None) -> dict[str, int]:
+        """One tensor's. They differ from the case's, or from those given, if it is gathered or is for blocks."""
+        own = dict(extents or self.extents)
+        operand = OPERANDS[SCALES.index(role)] if role in self.blocks else role
+        if self.groups and self.groups.source_rows and operand == self.gathered:
+            label = self.groups.label
+            own[label] = ceil_div(self.groups.source_rows * own[label], self.extents[label])
+        return own | {label: ceil_div(own[label], length) for label, length in self.blocks.get(role, {}).items()}
+
+    @cached_property
+    def blocks(self) -> dict[Role, dict[str, int]]:
+        """For each scale of `scale_blocks`, the length of a block along each label."""
+        shapes = zip(SCALES, self.terms, self.scale_blocks or (), strict=False)
+        return {role: dict(zip(term, shape, strict=True)) for role, term, shape in shapes if shape is not None}
+
+    @cached_property
+    def runs(self) -> list[range]:
+        """The indices of the ragged label in each group."""
+        return self.groups.runs(self.extents) if self.groups else []
+
+    @property
+    def gathered(self) -> Role | None:
+        """The operand that is read through row indices."""
+        if not (self.groups and self.groups.source_rows):
+            return None
+        return "a" if self.groups.label in self.terms[0] else "b"
+
+    def varies_by_group(self, role: Role) -> bool:
+        """Whether C or a plain scale has the label `by`, and the result has not."""
+        by = self.groups and self.groups.by
+        return bool(by and by in self.labels.get(role, "") and by not in self.terms[-1] and role not in self.blocks)
+
+    def modes_of(self, role: Role) -> str:
+        """A label for each mode of the array. C and a plain scale have all of the result's, or none."""
+        term = self.labels[role]
+        if role not in EPILOGUE_INPUTS or role in self.blocks or not term:
+            return term
+        return (self.groups.by if self.groups and self.varies_by_group(role) else "") + self.terms[-1]
 
     @property
     def operand_dtypes(self) -> tuple[DType, ...]:
@@ -157,12 +211,37 @@ class Case:
         return self.footprint_at(self.extents, self.strides)
 
     def footprint_at(self, extents: Mapping[str, int], strides: Mapping[Role, tuple[int, ...]]) -> int:
-        def occupied(role: Role, term: str, dtype: DType) -> int:
-            shape = [extents[label] for label in term]
+        def occupied(role: Role, dtype: DType) -> int:
+            shape = self.shape_of(role, extents)
             low, high = span_of(shape, strides[role], 1) if role in strides else (0, prod(shape))
             return (high - low) * dtype.size
 
-        return sum(occupied(role, *tensor) for role, tensor in self.tensors.items() if role not in SCALES)
+        return sum(occupied(role, dtype) for role, (_, dtype) in self.tensors.items() if role not in SCALES)
+
+    @property
+    def flops(self) -> int:
+        """Rows past the last group take none."""
+        if not self.groups:
+            return self.problem.flops
+        return self.problem.flops * self.runs[-1].stop // self.extents[self.groups.label]
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic. It reads nothing for an empty group, and no operand's rows past the last group."""
+        if not (self.groups or self.blocks):
+            return self.problem.bytes
+        read = dict(self.extents)
+        if self.groups:
+            read |= {self.groups.label: self.runs[-1].stop, self.groups.by: sum(map(bool, self.runs))}
+
+        def moved(role: Role, term: str, dtype: DType) -> int:
+            is_whole = role == "d" or (role == "c" and not self.varies_by_group(role))
+            needed, own = self.extents if is_whole else read, self.extents_of(role)
+            lengths, strides = self.blocks.get(role, {}), self.strides.get(role, [1] * len(term))
+            varying = {label for label, stride in zip(term, strides, strict=True) if stride}
+            return dtype.size * prod(min(ceil_div(needed[x], lengths.get(x, 1)), own[x]) for x in varying)
+
+        return sum(moved(role, *tensor) for role, tensor in self.tensors.items() if role != "c" or self.scalars[1])
 
     @cached_property
     def labels(self) -> dict[Role, str]:
@@ -172,6 +251,7 @@ class Case:
         labels |= {"c": d[-1:] if self.bias else self.c, "scale_a": self.scale_a, "scale_b": self.scale_b}
         for role, term in zip(SCALES, operands if self.scales else (), strict=False):
             labels[role] = "".join(label for label in d if label in term and self.scales == "vector")
+        labels |= {role: "".join(lengths) for role, lengths in self.blocks.items()}
         return {role: term for role, term in labels.items() if term is not None}
 
     @cached_property
@@ -182,12 +262,12 @@ class Case:
         return {role: (term, types.get(role) or self._scale_dtype(role)) for role, term in self.labels.items()}
 
     def operand(self, role: Role, device: str = "cpu") -> Operand:
-        """A tensor as `contract` gets it. C and the scales have all of the result's modes, or none."""
+        """A tensor as `contract` gets it."""
         term, dtype = self.tensors[role]
-        shape = [self.extents[label] for label in term]
+        shape = list(self.shape_of(role))
         strides = list(self.strides.get(role, dense_strides(shape)))
-        if role in EPILOGUE_INPUTS and term:
-            axes = [term.find(label) for label in self.terms[-1]]
+        if (modes := self.modes_of(role)) != term:
+            axes = [term.find(label) for label in modes]
             shape, strides = ([values[axis] if axis >= 0 else 1 for axis in axes] for values in (shape, strides))
         alignment = min(self.alignment.get(role, MAX_ALIGNMENT), MAX_ALIGNMENT)
         return Operand(Spec(shape, dtype, strides=strides, device=device), alignment, self.conjugates(role))
@@ -198,17 +278,21 @@ class Case:
         request = Request("contract", self.equation, accumulate=self.accumulate, activation=self.activation)
         operands = tuple(given[role] for role in OPERANDS if role in given)
         extras = given.get("c"), given.get("scale_a"), given.get("scale_b"), given["d"]
-        return Call(request, operands, *extras, scaling=self._scaling, torch_rules=True, tf32=self.precision == "high")
+        call = Call(request, operands, *extras, scaling=self._scaling, torch_rules=True, tf32=self.precision == "high")
+        if self.blocks:
+            scales = [(self.labels[x], tuple(self.blocks[x].items())) if x in self.blocks else None for x in SCALES]
+            call = call._replace(request=call.request._replace(scales=tuple(scales)))
+        return self.groups.added_to(call, self.extents) if self.groups else call
 
     @cached_property
     def problem(self) -> Problem:
-        """The case as the planners see it. Flops, bytes and floors are counted on this."""
-        return self._lowered(presum=False)[0]
+        """The case as the planners see it. One with groups or block scales is as an H100's planner does."""
+        return next(step.problem for step in self._lowered(presum=False) if step.main)
 
     @property
     def steps(self) -> list[Problem]:
-        """What `contract` runs: `problem` alone, unless it first sums an operand over labels that only it has."""
-        return self._lowered(presum=True)
+        """What `contract` runs: `problem` alone, unless it first sums an operand, or prepares a scale."""
+        return [step.problem for step in self._lowered(presum=True)]
 
     @property
     def scalars(self) -> tuple[Number, Number]:
@@ -226,7 +310,9 @@ class Case:
     def epilogue_suits(self, dtype: DType) -> bool:
         if dtype.kind == "complex":
             return not self.activation
-        return not (any(number.imag for number in self.scalars) or (dtype.kind == "bool" and self.has_epilogue))
+        if dtype.kind == "bool" and (self.has_epilogue or self.groups):
+            return False
+        return not any(number.imag for number in self.scalars)
 
     @property
     def _scaling(self) -> Scaling:
@@ -235,14 +321,17 @@ class Case:
     def _scale_dtype(self, role: Role) -> DType:
         return (self.scale_a_dtype if role == "scale_a" else self.scale_b_dtype) or dtypes.float32
 
-    def _lowered(self, presum: bool) -> list[Problem]:
+    def _lowered(self, presum: bool) -> list[Step]:
+        lowering = GroupedLowering if self.groups else ScaledLowering if self.blocks else Lowering
         try:
-            return [step.problem for step in Lowering(parse_call(self.call()), {}, presum=presum).steps]
+            return lowering(parse_call(self.call("cpu" if lowering is Lowering else "h100")), {}, presum=presum).steps
         except TypeError as error:
             raise ValueError(str(error)) from None
 
     def _check_labels(self) -> None:
         labels, d = "".join(self.terms[:-1]), self.terms[-1]
+        if self.groups and self.groups.by in set(d):  # the one label that the result may have alone
+            labels += self.groups.by
         for label in d:
             if d.count(label) > 1 or label not in labels:
                 raise ValueError(f"output label {label} of {self.equation!r} must appear once, and be in an operand.")
@@ -254,10 +343,36 @@ class Case:
                 raise ValueError(f"extent {label!r:.40} is not a label of {self.equation!r}.")
             if type(extent) is not int or not 1 <= extent <= MAX_BYTES:
                 raise ValueError(f"extent {label} must be an integer from 1 to {MAX_BYTES:.0e}, not {extent!r:.40}.")
+
+    def _check_epilogue_labels(self) -> None:
+        d, (label, by) = self.terms[-1], self.groups[:2] if self.groups else ("", "")
         for role in EPILOGUE_INPUTS:
-            term = self.labels.get(role, "")
-            if len(set(term) & set(d)) != len(term):
-                raise ValueError(f"{role} {term!r:.40} must be labels of the result {d!r}, each at most once.")
+            term = "" if role in self.blocks else self.labels.get(role, "")
+            if len(set(term) & set(d + by)) != len(term):
+                choices = f"the result {d!r}" + f" or {by}" * (by not in d)
+                raise ValueError(f"{role} {term!r:.40} must be labels of {choices}, each at most once.")
+            if self.varies_by_group(role) and label in term:
+                raise ValueError(f"{role} {term!r} cannot have both {by} and {label}.")
+
+    def _check_scale_blocks(self) -> None:
+        if self.scale_blocks is None:
+            return
+        if len(self.terms) != 3 or len(self.scale_blocks) != 2:
+            raise ValueError("scale_blocks needs two operands, and a block or null for each, as in [null, [1, 128]].")
+        for role, term, shape in zip(SCALES, self.terms, self.scale_blocks, strict=False):
+            if shape is None:
+                continue
+            if len(shape) != len(term) or any(type(each) is not int or not 1 <= each <= MAX_BYTES for each in shape):
+                raise ValueError(
+                    f"scale_blocks must have an integer from 1 to {MAX_BYTES:.0e} for each label of {term!r}, "
+                    f"not {list(shape)!r:.80}."
+                )
+            if len(set(term)) != len(term):
+                raise ValueError(f"scale_blocks does not go with the repeated label of {term!r}.")
+            if self.scales or getattr(self, role) is not None:
+                raise ValueError(f"scale_blocks stands for {role}: give one or the other.")
+            if self._scale_dtype(role).kind != "float":
+                raise ValueError(f"{role}_dtype must be a real float, for scale_blocks.")
 
     def _check_options(self) -> None:
         for name, kind in (("scales", Scales), ("activation", Activation), ("precision", Precision)):
@@ -295,7 +410,7 @@ class Case:
 
 
 class Inputs(NamedTuple):
-    """A case's arrays. C and the scales broadcast against the result."""
+    """A case's arrays. Their modes are those of `Case.modes_of`."""
 
     operands: tuple[Array, ...]
     c: Array = None
@@ -303,11 +418,21 @@ class Inputs(NamedTuple):
     scale_b: Array = None
     out: Array = None  # where every contestant writes, if the case lays out its result
     is_filled: bool = False  # with the caller's values, whose size is then unknown
+    ends: Array = None  # of the groups
+    rows: Array = None
 
     def mapped(self, function: Callable[[Array], Array]) -> "Inputs":
         """With the function applied to each array that is read."""
         c, scale_a, scale_b = (None if x is None else function(x) for x in (self.c, self.scale_a, self.scale_b))
         return self._replace(operands=tuple(map(function, self.operands)), c=c, scale_a=scale_a, scale_b=scale_b)
+
+    def gathered(self, case: Case) -> "Inputs":
+        """With a copy of the chosen rows in place of the operand that they are from."""
+        if not (case.groups and (role := case.gathered)):
+            return self
+        operands, position = list(self.operands), OPERANDS.index(role)
+        operands[position] = along(operands[position], case.labels[role].index(case.groups.label), self.rows)
+        return self._replace(operands=tuple(operands), rows=None)
 
     def factors(self, case: Case) -> list[Array]:
         """The operands, conjugated where the case says so."""
@@ -320,3 +445,7 @@ class Inputs(NamedTuple):
             if factor is not None:
                 total = total * factor
         return total + (self.c if beta == 1 else beta * self.c) if beta else total
+
+
+def along(array: Array, axis: int, index: Any) -> Array:
+    return array[(*[slice(None)] * axis, index)]

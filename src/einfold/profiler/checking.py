@@ -10,19 +10,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike
 
 from einfold.arrays import Array
 from einfold.core import dtypes
 from einfold.core.dtypes import DType, is_exact, is_inexact
-from einfold.core.problem import MAX_ALIGNMENT, ROLES, Element, Problem, Role, size, span_of
-from einfold.core.rounding import round_up
+from einfold.core.problem import (
+    EPILOGUE_INPUTS,
+    MAX_ALIGNMENT,
+    ROLES,
+    Element,
+    Indices,
+    Mode,
+    Problem,
+    Role,
+    size,
+    span_of,
+)
+from einfold.core.rounding import ceil_div, round_up
 from einfold.engines.protocol import Addresses
 from einfold.frontend.request import as_type
 from einfold.testing import Comparison, Run, Tolerances, compare, fill_integers, fill_normal, fill_uniform, tolerances
 
-from .case import OPERANDS, SCALES, Case, Inputs
+from .case import OPERANDS, SCALES, Case, Inputs, along
 from .devices import Machine
 from .inputs import INTEGER_LIMIT, blank
+from .quantised import dequantised
+from .routing import near_even_sizes, random_rows
 
 if TYPE_CHECKING:  # it imports torch
     from .cuda_machine import CudaMachine
@@ -51,20 +66,23 @@ class Reference:
     def __init__(self, machine: Machine, case: Case, inputs: Inputs) -> None:
         self._machine, self._case = machine, case
         accumulator, scalar, result = case.problem.accumulator, case.problem.scalar, case.result_dtype
-        total = self._sum(inputs)
+        magnitude = _magnitude(machine, case, inputs)
+        if case.blocks:
+            inputs = dequantised(machine, case, inputs, dtypes.widest_float(accumulator))
+        total = self._sum(inputs.gathered(case))
         if is_exact(accumulator):
             total = machine.convert(total, accumulator)  # it wraps
         wide = dtypes.int64 if is_exact(scalar) else dtypes.widest_float(scalar)
         epilogue = inputs._replace(operands=(), c=inputs.c if case.problem.c else None)
         epilogue = epilogue.mapped(lambda array: machine.convert(array, wide))
-        total = epilogue.finish(case, machine.convert(total, wide))
+        total = self._for_each_row(epilogue, wide).finish(case, machine.convert(total, wide))
         if is_exact(scalar):
             total = machine.convert(machine.convert(total, scalar), result if is_exact(result) else dtypes.float64)
         elif scalar.kind == "complex" and result.kind != "complex":
             total = total.real  # only the accumulator was complex
         self._expected = machine.activate(case.activation, total) if case.activation else total
         self._is_truncated = is_inexact(scalar) and is_exact(result)
-        rounded_to, magnitude = scalar if is_exact(result) else result, _magnitude(machine, case, inputs)
+        rounded_to = scalar if is_exact(result) else result
         self._tolerances = _tolerances(case.problem, case.operand_dtypes, rounded_to, magnitude)
 
     def _sum(self, inputs: Inputs) -> Array:
@@ -72,13 +90,26 @@ class Reference:
         accumulator = case.problem.accumulator
         total_dtype = dtypes.int64 if is_exact(accumulator) else dtypes.widest_float(accumulator)
         total = machine.full(case.shapes[-1], 0, total_dtype)
-        for ranges in _pieces(case.terms, {label: range(extent) for label, extent in case.extents.items()}):
-            *in_operands, in_result = (_index(term, ranges) for term in case.terms)
+        by = case.groups.by if case.groups else ""
+        for ranges in (piece for product in _products(case) for piece in _pieces(case.terms, product)):
+            *in_operands, in_result = (_index(term, ranges, by) for term in case.terms)
             parts = tuple(operand[index] for operand, index in zip(inputs.operands, in_operands, strict=True))
             # float64 holds a piece's sum of integers exactly.
             factors = (machine.convert(part, dtypes.widest_float(accumulator)) for part in Inputs(parts).factors(case))
-            total[in_result] += machine.convert(machine.einsum(case.equation, *factors), total_dtype)
+            total[in_result] += machine.convert(machine.einsum(case.equation.replace(by, ""), *factors), total_dtype)
         return total
+
+    def _for_each_row(self, epilogue: Inputs, dtype: DType) -> Inputs:
+        """What varies by group is repeated for each of a group's rows, and is zero past the last group."""
+        case, spread = self._case, {}
+        for role in filter(case.varies_by_group, EPILOGUE_INPUTS):
+            if case.groups and (by_group := getattr(epilogue, role)) is not None:
+                shape, axis = list(by_group.shape[1:]), case.terms[-1].index(case.groups.label)
+                shape[axis] = case.extents[case.groups.label]
+                spread[role] = self._machine.full(tuple(shape), 0, dtype)
+                for values, run in zip(by_group, case.runs, strict=True):
+                    along(spread[role], axis, slice(run.start, run.stop))[...] = values
+        return epilogue._replace(**spread)
 
     def poisoned(self) -> Array:
         """An `out` of the case's layout that is wrong everywhere, so that an element left unwritten fails the check."""
@@ -133,16 +164,19 @@ class GuardedBuffers:
     """Random data for a problem, on which the tuner runs its candidates. The caller's arrays are never touched.
 
     Each tensor is a flat buffer that spans its strides, at the problem's alignment and no better. D's buffer is
-    compared whole, with its gaps and the guard bytes at each end, so a write outside D fails the check.
+    compared whole, with its gaps and the guard bytes at each end, so a write outside D fails the check. A grouped
+    problem has groups of these `sizes`, or near-even ones.
     """
 
-    def __init__(self, machine: "CudaMachine", problem: Problem) -> None:
+    def __init__(self, machine: "CudaMachine", problem: Problem, sizes: Sequence[int] | None = None) -> None:
         self._machine, self._problem = machine, problem
         self._buffers: dict[Role, Array] = {}
         self._addresses = dict.fromkeys(ROLES, 0)
         for role in ROLES:
             if element := problem.element(role):
                 self._allocate(role, element)
+        self._vectors: list[Array] = []
+        self._grouping_addresses = self._allocate_grouping(sizes)
         self._workspace = self._bytes(0)
         self._expected: Array = None
         # Results near 1 cannot overflow a narrow D.
@@ -153,7 +187,7 @@ class GuardedBuffers:
     def addresses(self, workspace_size: int) -> Addresses:
         """A launcher's table, with a new workspace of this size."""
         self._workspace = self._bytes(workspace_size)
-        return *self._addresses.values(), self._workspace.data_ptr()
+        return *self._addresses.values(), self._workspace.data_ptr(), *self._grouping_addresses
 
     def expect(self, run: Run) -> None:
         """Take this run's result as the right one."""
@@ -176,7 +210,8 @@ class GuardedBuffers:
 
     def _allocate(self, role: Role, element: Element) -> None:
         modes = self._problem.kept + self._problem.k
-        low, high = span_of([mode.extent for mode in modes], [mode.stride(role) for mode in modes], element.dtype.size)
+        shape = [self._extent_in(role, mode) for mode in modes]
+        low, high = span_of(shape, [mode.stride(role) for mode in modes], element.dtype.size)
         origin = _GUARD_BYTES - low + low % _GUARD_BYTES + element.alignment % MAX_ALIGNMENT
         buffer = self._buffers[role] = self._bytes(round_up(origin + high + _GUARD_BYTES, _GUARD_BYTES))
         self._addresses[role] = buffer.data_ptr() + origin
@@ -190,6 +225,31 @@ class GuardedBuffers:
         else:
             fill_normal(values, seed=seed)
 
+    def _extent_in(self, role: Role, mode: Mode) -> int:
+        extent, grouping = mode.extent, self._problem.grouping
+        if grouping and role in grouping.gathered and mode.label == grouping.label:
+            extent = grouping.source_rows
+        return ceil_div(extent, self._problem.block_length(role, mode))
+
+    def _allocate_grouping(self, sizes: Sequence[int] | None) -> Addresses:
+        if not (grouping := self._problem.grouping):
+            return ()
+        extent, count = (self._problem.mode(label).extent for label in (grouping.label, grouping.by))
+        sizes = near_even_sizes(extent, count) if sizes is None else sizes
+        runs = self._vector(sizes if grouping.are_sizes else np.cumsum(sizes), grouping.runs, grouping.on_host)
+        return runs, self._vector(random_rows(extent, grouping.source_rows), grouping.rows) if grouping.rows else 0
+
+    def _vector(self, values: ArrayLike, form: Indices, on_host: bool = False) -> int:
+        """The address of the values, with that type and stride. With a stride of 0 they are all the least."""
+        import torch
+
+        numbers, step = np.array(values, form.dtype.name), abs(form.stride)
+        memory = np.full((len(numbers) - 1) * step + 1, numbers.min())
+        if step:
+            memory[:: form.stride] = numbers
+        self._vectors.append(torch.from_numpy(memory).to("cpu" if on_host else self._machine.device))
+        return int(self._vectors[-1][-1 if form.stride < 0 else 0 :].data_ptr())
+
     def _bytes(self, count: int) -> Array:
         return self._machine.full((count,), _POISON, dtypes.uint8)
 
@@ -201,7 +261,8 @@ def _tolerances(problem: Problem, operands: Sequence[DType], result: DType, magn
 
 def _magnitude(machine: Machine, case: Case, inputs: Inputs) -> float:
     """The typical size of what is added up."""
-    terms, (alpha, beta) = math.prod(case.extents[x] for x in case.extents if x not in case.terms[-1]), case.scalars
+    summed, (alpha, beta) = case.extents.keys() - case.terms[-1], case.scalars
+    terms = max((math.prod(len(product[x]) for x in summed) for product in _products(case)), default=1)
 
     def spread(role: Role, array: Array) -> tuple[float, float]:
         """The root mean square and the mean."""
@@ -221,6 +282,17 @@ def _largest(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.name).max)  # type: ignore[no-untyped-call]
 
 
+def _products(case: Case) -> Iterator[Mapping[str, range]]:
+    """The range of each label: in the whole product, or in that of each group that has rows."""
+    whole = {label: range(extent) for label, extent in case.extents.items()}
+    if not case.groups:
+        yield whole
+        return
+    for group, run in enumerate(case.runs):
+        if run:
+            yield whole | {case.groups.label: run, case.groups.by: range(group, group + 1)}
+
+
 def _pieces(terms: tuple[str, ...], ranges: Mapping[str, range]) -> Iterator[Mapping[str, range]]:
     """Halve the longest mode of the largest tensor, kept or summed, until no tensor is larger than a piece."""
 
@@ -237,5 +309,5 @@ def _pieces(terms: tuple[str, ...], ranges: Mapping[str, range]) -> Iterator[Map
         yield from _pieces(terms, {**ranges, label: half})
 
 
-def _index(term: str, ranges: Mapping[str, range]) -> tuple[object, ...]:
-    return (*(slice(ranges[label].start, ranges[label].stop) for label in term), ...)
+def _index(term: str, ranges: Mapping[str, range], dropped: str) -> tuple[object, ...]:
+    return (*(ranges[x].start if x == dropped else slice(ranges[x].start, ranges[x].stop) for x in term), ...)

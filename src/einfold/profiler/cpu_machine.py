@@ -1,8 +1,8 @@
 """The CPU as a machine to measure on: NumPy arrays, the peers NumPy, torch and TBLIS, and a measured roofline."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from timeit import repeat
@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 import psutil
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from threadpoolctl import ThreadpoolController
 
 from einfold.arrays import Operand
@@ -24,6 +24,8 @@ from einfold.testing import CpuTimer, Run
 from einfold.testing.timer import Key
 
 from .case import Case, Inputs
+from .group_loop import loop_over_groups
+from .quantised import dequantised, dequantised_case, widened_dtype
 
 Peer = Callable[[Case, Inputs], NDArray[Any]]  # it fills `inputs.out`, or makes a new contiguous result
 
@@ -38,8 +40,17 @@ class CpuMachine:
         self._peers = installed_peers()
         self.peer_names = tuple(self._peers)
 
+    def peer_names_for(self, cases: Sequence[Case]) -> tuple[str, ...]:
+        return self.peer_names
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+        return np.empty(shape, dtype.name)
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> NDArray[Any]:
         return np.full(shape, value, dtype.name)
+
+    def indices(self, values: ArrayLike) -> NDArray[Any]:
+        return np.array(values, np.int32)
 
     def laid_out(self, operand: Operand, value: float) -> NDArray[Any]:
         """NumPy has no conjugate views, so a conjugate operand is a plain one."""
@@ -62,13 +73,22 @@ class CpuMachine:
         return ACTIVATIONS[activation](values)
 
     def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
-        return {name: _run_of(peer, case, inputs) for name, peer in self._peers.items() if _takes(peer, case)}
+        return {name: self._bind(peer, case, inputs) for name, peer in self._peers.items() if _takes(peer, case)}
+
+    def _bind(self, peer: Peer, case: Case, inputs: Inputs) -> Run:
+        """No peer has block scales or groups. Multiplying the scales in is part of its time."""
+        if case.blocks:
+            dtype = _widened(widened_dtype(case))
+            wide = dequantised_case(case, dtype)
+            return lambda: self._bind(peer, wide, dequantised(self, case, inputs, dtype))()
+        bind = partial(_run_of, peer)
+        return loop_over_groups(self, case, inputs, bind) if case.groups else bind(case, inputs)
 
     def time(self, runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
         return CpuTimer().time(runs, repeats)
 
     def floor_seconds(self, case: Case) -> float:
-        return max(case.problem.bytes / copy_bandwidth(), case.problem.flops / peak_for(case.problem))
+        return max(case.bytes / copy_bandwidth(), case.flops / peak_for(case.problem))
 
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available)

@@ -1,27 +1,29 @@
 """A GPU as a machine to measure and tune on: torch tensors, and the peers torch and cuTENSOR."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 
 from einfold.arrays import Operand
 from einfold.arrays.torch_tensors import ACTIVATIONS
 from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for
 from einfold.core.forks import cached_property
-from einfold.core.problem import MAX_ALIGNMENT, Activation
+from einfold.core.problem import MAX_ALIGNMENT, Activation, Element
 from einfold.engines.cuda.gpu import H100_RATES
 from einfold.engines.cuda.runtime import compiler, driver
 from einfold.engines.cuda.runtime.launcher import Device
 from einfold.testing import GpuTimer, Run
 from einfold.testing.timer import Key
 
-from . import torch_peer
-from .case import Case, Inputs
+from . import gpu_peers
+from .case import OPERANDS, Case, Inputs
 from .torch_peer import torch_dtype
 
 _CUTENSOR_TYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
@@ -45,11 +47,21 @@ class CudaMachine:
     def peer_names(self) -> tuple[str, ...]:
         return ("torch", "cutensor") if has_cutensor() else ("torch",)
 
+    def peer_names_for(self, cases: Sequence[Case]) -> tuple[str, ...]:
+        needed = {name for case in cases for name in self._binders(case)}.difference(self.peer_names)
+        return (*self.peer_names, *(name for name in gpu_peers.NAMES if name in needed))
+
     def selected(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._index)
 
     def current_stream(self) -> int:
         return int(torch.cuda.current_stream().cuda_stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
+
+    def indices(self, values: ArrayLike) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> torch.Tensor:
         return torch.full(shape, value, dtype=torch_dtype(dtype), device=self.device)
@@ -77,24 +89,32 @@ class CudaMachine:
         return ACTIVATIONS[activation](values)
 
     def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
-        run = torch_peer.bind(case, inputs)
-
-        def at_the_cases_precision() -> torch.Tensor:
+        def at_the_cases_precision(run: Run) -> object:
             torch.set_float32_matmul_precision(case.precision)
             try:
                 return run()
             finally:
                 torch.set_float32_matmul_precision("highest")
 
+        runs: dict[str, Run] = {
+            name: partial(at_the_cases_precision, gpu_peers.run_of(bind, case, inputs))
+            for name, bind in self._binders(case).items()
+        }
         if "cutensor" in self.peer_names and cutensor_takes(case):
-            return {"torch": at_the_cases_precision, "cutensor": cutensor_run(case, inputs)}
-        return {"torch": at_the_cases_precision}
+            runs["cutensor"] = cutensor_run(case, inputs)
+        return runs
+
+    def _binders(self, case: Case) -> dict[str, gpu_peers.Bind]:
+        # On other GPUs `_grouped_mm` reads the ends on the host, which a graph cannot capture.
+        return gpu_peers.binders(self, case, has_grouped_mm=self.gpu.capability[0] in (9, 10))
 
     def time(self, runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
         return self.timer.time(runs, repeats)
 
     def floor_seconds(self, case: Case) -> float:
-        return H100_RATES.floor_seconds(case.problem)
+        # The problem's own operands may be wider copies, which the scales were multiplied into.
+        stored: dict[str, Any] = dict(zip(OPERANDS, map(Element, case.operand_dtypes), strict=False))
+        return max(case.bytes / H100_RATES.bandwidth, case.flops / H100_RATES.peak_for(replace(case.problem, **stored)))
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
@@ -116,7 +136,7 @@ def cutensor_takes(case: Case) -> bool:
     has_extras = problem.scale_a or problem.scale_b or case.activation or problem.scalar != accumulator_for(case.dtype)
     is_c_like_d = not case.scalars[1] or case.operand("c").spec == case.operand("d").spec
     has_one_type = types == {case.dtype} and case.dtype in _CUTENSOR_TYPES
-    return len(case.terms) == 3 and has_one_type and is_c_like_d and not has_extras
+    return len(case.terms) == 3 and has_one_type and is_c_like_d and not (has_extras or case.groups or case.blocks)
 
 
 def cutensor_run(case: Case, inputs: Inputs) -> Run:

@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Protocol
+
+from numpy.typing import ArrayLike
 
 from einfold.arrays import Array, Operand, Spec
 from einfold.core.dtypes import DType
@@ -32,7 +34,15 @@ class Machine(Protocol):
     @property
     def peer_names(self) -> tuple[str, ...]: ...
 
+    def peer_names_for(self, cases: Sequence[Case]) -> tuple[str, ...]:
+        """`peer_names`, and the peers that only some kinds of case have."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array: ...
+
+    def indices(self, values: ArrayLike) -> Array:
+        """As int32."""
 
     def laid_out(self, operand: Operand, value: float) -> Array:
         """A tensor with the operand's strides and alignment. Its memory, gaps included, holds the value."""

@@ -109,11 +109,11 @@ class Result:
 
     @property
     def tflops(self) -> float | None:
-        return self.over_time(self.case.problem.flops / 1e12)
+        return self.over_time(self.case.flops / 1e12)
 
     @property
     def gigabytes_per_second(self) -> float | None:
-        return self.over_time(self.case.problem.bytes / 1e9)
+        return self.over_time(self.case.bytes / 1e9)
 
     def over_time(self, amount: float | None) -> float | None:
         return amount / self.seconds if amount and self.seconds else None

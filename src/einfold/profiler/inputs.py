@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from einfold import Groups, Scale
 from einfold.arrays import Array, Operand
 from einfold.core import dtypes
 from einfold.core.dtypes import is_exact
@@ -13,6 +14,7 @@ from einfold.testing import fill_integers, fill_normal, fill_uniform
 
 from .case import OPERANDS, SCALES, Case, Inputs
 from .devices import Machine
+from .routing import random_rows
 
 Fill = Callable[[Array, Role], object]  # fills A, B or C in place, as the functions of `einfold.testing` do
 
@@ -33,7 +35,11 @@ def random_inputs(machine: Machine, case: Case, fill: Fill | None = None) -> Inp
 
     operands = tuple(tensor(role) for role in OPERANDS if role in case.labels)
     out = blank(machine, case.operand("d")) if case.has_out else None
-    return Inputs(operands, tensor("c"), tensor("scale_a"), tensor("scale_b"), out, fill is not None)
+    inputs = Inputs(operands, tensor("c"), tensor("scale_a"), tensor("scale_b"), out, fill is not None)
+    if not (groups := case.groups):
+        return inputs
+    rows = machine.indices(random_rows(case.extents[groups.label], groups.source_rows)) if groups.source_rows else None
+    return inputs._replace(ends=machine.indices([run.stop for run in case.runs]), rows=rows)
 
 
 def blank(machine: Machine, operand: Operand) -> Array:
@@ -43,6 +49,11 @@ def blank(machine: Machine, operand: Operand) -> Array:
 
 def einfold_call(case: Case, inputs: Inputs) -> Callable[..., Array]:
     """A function that fills `inputs.out`, or makes a new result even of a permute. It takes `contract`'s keywords."""
+
+    def scale(role: Role, values: Array) -> Array | Scale:
+        return Scale(values, case.labels[role], block=case.blocks[role]) if role in case.blocks else values
+
+    routing = case.groups
     return partial(
         contract,
         case.equation,
@@ -56,10 +67,11 @@ def einfold_call(case: Case, inputs: Inputs) -> Callable[..., Array]:
         accumulate=case.accumulate,
         conj_a="a" in case.conj,
         conj_b="b" in case.conj,
-        scale_a=inputs.scale_a,
-        scale_b=inputs.scale_b,
+        scale_a=scale("scale_a", inputs.scale_a),
+        scale_b=scale("scale_b", inputs.scale_b),
         activation=case.activation,
         precision=case.precision,
+        groups=routing and Groups(routing.label, by=routing.by, ends=inputs.ends, rows=inputs.rows),
     )
 
 

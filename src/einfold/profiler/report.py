@@ -60,12 +60,12 @@ class Report:
     def add(self, result: Result, remark: str = "") -> None:
         case = result.case
         times = [f"{title} us".rjust(10) for title in ("einfold", *self._peer_titles)]
-        titles = [*times, "TFLOP/s", "GB/s", "of floor", "speed-up"]
+        titles = [*times, "floor us", "TFLOP/s", "GB/s", "of floor", "speed-up"]
         if case.suite != self._suite:
             self._suite = case.suite
             self.say("")
             self._row(case.suite, "dtype", titles, titles, style="bold")
-        seconds = [result.seconds, *map(result.peers.get, self._peers)]
+        seconds = [result.seconds, *map(result.peers.get, self._peers), result.floor]
         cells = [
             *(number(value and value * 1e6, ".1f") for value in seconds),
             number(result.tflops, ".1f" if (result.tflops or 0) >= 10 else ".3f"),

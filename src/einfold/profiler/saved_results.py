@@ -239,9 +239,9 @@ class Measurements:
         points = []
         for result in results:
             if result.passed and result.seconds and result.floor:
-                case, problem = result.case, result.case.problem
+                case = result.case
                 names = case.suite, case.group, case.name, case.dtype.name
-                points.append(Point(*names, result.seconds, result.floor, problem.flops, problem.bytes, result.peers))
+                points.append(Point(*names, result.seconds, result.floor, case.flops, case.bytes, result.peers))
         return cls(device, points, len(results) - len(points), recorded)
 
     @classmethod

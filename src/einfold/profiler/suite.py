@@ -15,10 +15,13 @@ from einfold.core.problem import Role
 from einfold.core.rounding import ceil_div
 
 from . import json_lines, trace
-from .case import DTYPE_FIELDS, Case, dtype_named
+from .case import DTYPE_FIELDS, BlockShape, Case, dtype_named
 from .json_lines import Fields, Reader, in_lower_case, items_in, read_fields, read_text, require, whole
+from .routing import Routing
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "suites").glob("*.jsonl"))}
+WITH_GROUPS_OR_SCALES = ("grouped", "scaled", "weights")
+DENSE = [name for name in BUILT_IN if name not in WITH_GROUPS_OR_SCALES]
 
 _REQUIRED = ("name", "eq", "extents", "dtype")
 _GRAIN = 8  # steps of this many elements leave an aligned extent or stride aligned, and an odd one odd
@@ -61,12 +64,16 @@ def shrink(case: Case, max_bytes: int) -> Case:
         return prod(extents[label] for label in term)
 
     def strides() -> dict[Role, tuple[int, ...]]:
-        return {role: _new_strides(case.labels[role], old, case.extents, extents) for role, old in case.strides.items()}
+        return {
+            role: _new_strides(case.labels[role], old, case.extents_of(role), case.extents_of(role, extents))
+            for role, old in case.strides.items()
+        }
 
     while case.footprint_at(extents, strides()) > max_bytes and any(extent > 1 for extent in extents.values()):
         longest = max(max(case.terms, key=elements), key=extents.__getitem__)
         extents[longest] = _trimmed(extents[longest])
-    return replace(case, extents=extents, strides=strides())
+    groups = case.groups and case.groups.resized(case.extents, extents)
+    return replace(case, extents=extents, strides=strides(), groups=groups)
 
 
 def _trimmed(extent: int) -> int:
@@ -118,10 +125,21 @@ def write(path: Path, cases: Iterable[Case]) -> None:
 def _case_of(given: Fields, suite: str) -> Case:
     if json_lines.is_of_a_trace(given):
         raise ValueError("this is a line of a trace, where a suite is needed.")
+    for name, value in given.items():
+        if (field := _field_that_holds(name, value)) and name != field:
+            raise ValueError(f"{name!r:.40} cannot have this value. Did you mean {field!r}?")
     values = read_fields(given, _READERS, _REQUIRED, _SPELLED)
     if not values["name"]:
         raise ValueError("a case's 'name' must not be empty.")
     return Case(equation=values.pop("eq"), suite=suite, **values)
+
+
+def _field_that_holds(name: str, value: Any) -> str | None:
+    """Notes such as "ngroups" and "blocks" are common, so these two fields are known by their values when misspelt."""
+    if isinstance(value, dict) and {"label", "by"} <= set(map(str.lower, value)):
+        return "groups"
+    has_shapes = isinstance(value, list) and any(isinstance(each, list) for each in value)
+    return "scale_blocks" if has_shapes and ("scal" in name or "block" in name) else None
 
 
 def line_of(case: Case) -> str:
@@ -132,6 +150,8 @@ def line_of(case: Case) -> str:
         is_default = value == field.default if field.default_factory is MISSING else not value
         if field.name != "suite" and not is_default:
             record["eq" if field.name == "equation" else field.name] = value
+    if case.groups:
+        record["groups"] = {name: value for name, value in case.groups._asdict().items() if value is not None}
     return json.dumps(record, default=_as_json, ensure_ascii=False)
 
 
@@ -169,6 +189,21 @@ def _roles(name: str, value: Any) -> tuple[str, ...]:
     )
 
 
+def _groups(name: str, value: Any) -> Routing:
+    given = {field: each for field, each in in_lower_case(require(name, value, dict)).items() if each is not None}
+    if unknown := given.keys() - Routing._fields:
+        raise ValueError(f"{name} has {min(unknown)!r:.40}, which is not one of {', '.join(Routing._fields)}.")
+    label, by = (json_lines.labels(f"{name}.{field}", given.get(field)) for field in ("label", "by"))
+    sizes = tuple(map(whole, require(f"{name}.sizes", given["sizes"], list))) if "sizes" in given else None
+    return Routing(label, by, sizes, whole(given.get("source_rows")))
+
+
+def _scale_blocks(name: str, value: Any) -> tuple[BlockShape | None, ...]:
+    if not all(shape is None or isinstance(shape, list) for shape in require(name, value, list)):
+        raise ValueError(f"{name} needs an array or null for each operand, as in [[1, 128], [128, 128]].")
+    return tuple(None if shape is None else tuple(map(whole, shape)) for shape in value)
+
+
 _READERS: dict[str, Reader] = {
     "name": json_lines.text,
     "eq": json_lines.labels,
@@ -182,5 +217,7 @@ _READERS: dict[str, Reader] = {
     "conj": _roles,
     "strides": _strides,
     "alignment": _alignment,
+    "groups": _groups,
+    "scale_blocks": _scale_blocks,
 }
-_SPELLED = [field for field in _READERS if field not in ("name", "eq", "extents", "group")]
+_SPELLED = [field for field in _READERS if field not in ("name", "eq", "extents", "group", "groups", "scale_blocks")]

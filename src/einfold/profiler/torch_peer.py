@@ -5,16 +5,19 @@ from functools import partial
 
 import torch
 
-from einfold.arrays.torch_private import int_mm, scaled_mm
+from einfold.arrays.torch_private import grouped_mm, int_mm, scaled_mm
 from einfold.arrays.torch_tensors import ACTIVATIONS
 from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for, is_exact, is_fp8, is_inexact
 from einfold.core.problem import Role
+from einfold.core.rounding import round_up
 from einfold.frontend.type_rules import promote
 
 from .case import Case, Inputs
 
 Product = Callable[[], torch.Tensor]
+
+_BLOCK = 128  # of cuBLASLt's scales on Hopper
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -23,7 +26,10 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def bind(case: Case, inputs: Inputs) -> Product:
-    """A function that fills `inputs.out`, or makes a new contiguous result."""
+    """A function that fills `inputs.out`, or makes a new contiguous result.
+
+    It takes groups only if `grouped_mm_takes` them, and block scales only if `scaled_mm_takes_blocks`.
+    """
     product, result_dtype = _product(case, inputs), torch_dtype(case.result_dtype)
     out: torch.Tensor | None = inputs.out
 
@@ -42,6 +48,10 @@ def bind(case: Case, inputs: Inputs) -> Product:
 def _product(case: Case, inputs: Inputs) -> Product:
     """All but the activation, in as few of torch's calls as can do it."""
     types, operands = set(case.operand_dtypes), inputs.factors(case)
+    if case.groups:
+        return _grouped_mm(case, inputs)
+    if case.blocks:
+        return _block_scaled_mm(case, inputs)
     if case.is_matrix_product and not case.accumulate:
         (a_term, b_term, d_term), (a, b) = case.terms, operands
         a, b = a if a_term[0] == d_term[0] else a.T, b if b_term[1] == d_term[1] else b.T
@@ -132,6 +142,58 @@ def _scaled_mm(case: Case, a: torch.Tensor, b: torch.Tensor, inputs: Inputs) -> 
         scale_a, scale_b = (one if scale is None else scale for scale in (inputs.scale_a, inputs.scale_b))
         return partial(multiply, scale_a, scale_b, inputs.c[0] if beta else None, case.result_dtype)
     return lambda: inputs.finish(case, multiply(one, one, None, dtypes.float32))
+
+
+def scaled_mm_takes_blocks(case: Case) -> bool:
+    """Whether it is an fp8 matrix product with 1x128 blocks of A and 128x128 blocks of B."""
+    if not case.is_matrix_product or case.groups or case.accumulate or not all(map(is_fp8, case.operand_dtypes)):
+        return False
+    m, n = tuple(case.terms[-1])
+    k = case.terms[0].replace(m, "")
+    has_blocks = case.blocks == {"scale_a": {m: 1, k: _BLOCK}, "scale_b": {n: _BLOCK, k: _BLOCK}}
+    return has_blocks and all(case.tensors[role][1] == dtypes.float32 for role in case.blocks)
+
+
+def _block_scaled_mm(case: Case, inputs: Inputs) -> Product:
+    """The scales are laid out beforehand: A's by columns, and B's along K, padded to a multiple of four."""
+    (a_term, b_term, (m, n)), (a, b) = (case.terms[0], case.terms[1], tuple(case.terms[2])), inputs.operands
+    a, of_a = (a, inputs.scale_a) if a_term[0] == m else (a.T, inputs.scale_a.T)
+    b, of_b = (b, inputs.scale_b) if b_term[0] == n else (b.T, inputs.scale_b.T)
+    scale_a = of_a.new_empty(of_a.T.shape).T.copy_(of_a)
+    scale_b = of_b.new_zeros(len(of_b), round_up(of_b.shape[1], 4))[:, : of_b.shape[1]].copy_(of_b).T
+    rest = inputs._replace(scale_a=None, scale_b=None)
+    dtype = torch_dtype(case.result_dtype if case.scalars == (1, 0) else dtypes.float32)
+    return lambda: rest.finish(case, scaled_mm(a.contiguous(), b.contiguous().T, scale_a, scale_b, out_dtype=dtype))
+
+
+def grouped_mm_takes(case: Case) -> bool:
+    """A plain bfloat16 matrix product for each group, with the ragged label or `by` first in every tensor.
+
+    If the ragged label is innermost, the kernel asserts that each size is a multiple of 8, which ends the process.
+    """
+    assert case.groups
+    label, by = case.groups.label, case.groups.by
+    a, b, d = (term.replace(by, "") for term in case.terms)
+    are_matrices = len(a) == len(b) == len(d) == 2 and len({*a, *b}) == 3 and set(d) == set(a) ^ set(b)
+    is_ordered = all(term[0] in (label, by) for term in case.terms)
+    has_rows = all(case.operand(role).spec.strides[0] > 1 for role in ("a", "b"))
+    is_plain = not (case.has_epilogue or case.accumulate or case.has_out)
+    is_bfloat16 = {*case.operand_dtypes, case.result_dtype} == {dtypes.bfloat16}
+    return are_matrices and is_ordered and has_rows and is_plain and is_bfloat16
+
+
+def _grouped_mm(case: Case, inputs: Inputs) -> Product:
+    assert case.groups
+    by, (m, n) = case.groups.by, tuple(case.terms[-1][-2:])
+
+    def run() -> torch.Tensor:
+        pairs = zip(case.terms, inputs.gathered(case).operands, strict=False)
+        (a_term, a), (b_term, b) = sorted(pairs, key=lambda pair: m not in pair[0])
+        a, b = a if a_term[0] == m else a.T, b if b_term.replace(by, "")[1] == n else b.mT
+        product: torch.Tensor = grouped_mm(a, b, offs=inputs.ends)
+        return product
+
+    return run
 
 
 def _einsum_dtype(case: Case) -> DType:

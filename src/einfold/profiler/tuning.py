@@ -54,6 +54,7 @@ _WORTH_KEEPING = 1.01  # a smaller gain could be noise
 class Job(NamedTuple):
     problem: Problem
     workspace_limit: int | None = None
+    sizes: Sequence[int] | None = None  # of the groups that it is timed with
 
 
 class Candidate(NamedTuple):
@@ -108,8 +109,13 @@ def checked_seconds(seconds: float) -> float:
     return seconds
 
 
-def tune_program(program: Program, *, again: bool, gpu_seconds: float) -> list[Outcome]:
-    """An outcome for each step of a planned call, but for an empty sum, which has one way to run."""
+def tune_program(
+    program: Program, *, again: bool, gpu_seconds: float, sizes: Sequence[int] | None = None
+) -> list[Outcome]:
+    """An outcome for each step of a planned call, but for an empty sum, which has one way to run.
+
+    `sizes` are those of its groups, if the host knows them.
+    """
     call, gpu_seconds = program.call, checked_seconds(gpu_seconds)
     if not call.device.startswith("cuda"):
         raise ValueError(f"Only a plan for a GPU that is present can be tuned, and this one is for {call.device!r}.")
@@ -117,7 +123,7 @@ def tune_program(program: Program, *, again: bool, gpu_seconds: float) -> list[O
         raise ValueError(f"This plan follows {call.request.config}. Tune one that leaves the choices open.")
     machine, path = open_for_tuning(device_index(call.device)), tuning_file.location()
     steps = [step for step in program.steps if size(step.problem.k)]
-    jobs = [Job(step.problem, call.workspace_limit_above(step.scratch_offset)) for step in steps]
+    jobs = [Job(step.problem, call.workspace_limit_above(step.scratch_offset), sizes) for step in steps]
     outcomes = {}
     # Threads: a process would import the caller's main module again. NVRTC releases the GIL.
     workers = ThreadPoolExecutor()
@@ -226,7 +232,7 @@ class Search:
     """`gpu_seconds` bounds the timing, roughly, by leaving out the least likely candidates of a long problem."""
 
     def __init__(self, machine: "CudaMachine", job: Job, gpu_seconds: float) -> None:
-        self._machine, self._problem = machine, job.problem.fused()
+        self._machine, self._problem, self._sizes = machine, job.problem.fused(), job.sizes
         self._proposer = _Proposer(self._problem, machine.gpu, job.workspace_limit)
         self._round_seconds = gpu_seconds / (_CLIMBS + 2)
         self._tried: dict[Choice, Candidate] = {}  # the untuned one first
@@ -283,7 +289,7 @@ class Search:
     def _measure(
         self, new: dict[Choice, Candidate], known: list[Choice], repeats: tuple[int, int]
     ) -> dict[Choice, float]:
-        buffers = GuardedBuffers(self._machine, self._problem)
+        buffers = GuardedBuffers(self._machine, self._problem, self._sizes)
         self._tried |= new
         # The expected result and the comparison need memory too.
         free = self._machine.free_bytes() - 2 * self._problem.bytes_of("d")

@@ -73,7 +73,7 @@ def test_version_1_still_leads_to_its_schedules(tuning_path, saved):
     tuning_path.write_bytes(saved(VERSION_1.read_text()).encode())
     stored = [Choice.from_json(entry["choice"]) for entry in json.loads(VERSION_1.read_text())["entries"]]
     gpu, entries = replace(H100, name="NVIDIA H100 80GB HBM3"), tuning_file.read(tuning_path)
-    problems = [case.problem for case in suite.select(suite.BUILT_IN) if Key.of(gpu, case.problem.fused()) in entries]
+    problems = [case.problem for case in suite.select(suite.DENSE) if Key.of(gpu, case.problem.fused()) in entries]
     assert [schedule_for(problem, gpu, Config(), None).choice for problem in problems] == stored
 
 
