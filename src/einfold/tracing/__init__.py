@@ -1,7 +1,8 @@
 """Calls that torch or JAX must see, to differentiate, batch or compile them.
 
 A call becomes an `operation`, which each framework takes as one operator of its own. `derivatives` serves both
-frameworks. `torch_operators` and `jax_calls` are the rest of what each needs, and are imported on first use.
+frameworks. `torch_operators` and `jax_calls` are the rest of what each needs, and are imported on first use. Only torch
+takes Groups and Scales, whose rules are in `torch_grouped_derivatives`.
 """
 
 import sys

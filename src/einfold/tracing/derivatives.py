@@ -113,7 +113,7 @@ class Input(NamedTuple):
     order: tuple[int, ...] | None = None
 
 
-class _Transpose(NamedTuple):
+class Transpose(NamedTuple):
     """An operation on the result's cotangent and the other operands. Then its modes are put back in their places."""
 
     operation: Operation
@@ -138,7 +138,7 @@ def tangent_of_result(
         if tangent is not None
     ]
     if operation.epilogue and tangents[-1] is not None:
-        addend = beta * framework.cast(tangents[-1], _meeting(operation.result, tangents[-1].dtype))
+        addend = beta * framework.cast(tangents[-1], meeting_type(operation.result, tangents[-1].dtype))
         parts.append(framework.broadcast(framework.cast(addend, operation.result), operation.result_shape(operands)))
     return reduce(add, parts)
 
@@ -157,16 +157,16 @@ def cotangents_of_inputs(
         if target is None or cotangent is None:
             yield None
         elif index == len(operands):
-            yield _cotangent_of_addend(framework, operation, target, cotangent, beta)
+            yield cotangent_of_addend(framework, operation, target, cotangent, beta)
         else:
             first = framework.cast(cotangent, operation.cotangent) if operation.cotangent else cotangent
             arrays = [first, *operands[:index], *operands[index + 1 :]]
             dtypes = target.dtype, *(array.dtype for array in arrays)
             transpose = _transpose_of_operand(operation, index, target.order, dtypes)
-            yield _apply(framework, transpose, arrays, alpha, target)
+            yield apply_transpose(framework, transpose, arrays, alpha, target)
 
 
-def _cotangent_of_addend(
+def cotangent_of_addend(
     framework: Framework, operation: Operation, addend: Input, cotangent: Array, beta: Number
 ) -> Array:
     output = operation.output
@@ -174,32 +174,32 @@ def _cotangent_of_addend(
     term = tuple(f"{label}:c" if extent == 1 else label for label, extent in modes)
     if term == output and beta == 1 and addend.dtype == cotangent.dtype:
         return cotangent
-    transpose = _transpose(operation.request, (output,), term, None, _meeting(addend.dtype, cotangent.dtype))
-    return _apply(framework, transpose, [cotangent], beta, addend)
+    transpose = transpose_to(operation.request, (output,), term, None, meeting_type(addend.dtype, cotangent.dtype))
+    return apply_transpose(framework, transpose, [cotangent], beta, addend)
 
 
-def _meeting(*dtypes: Any) -> str:
+def meeting_type(*dtypes: Any) -> str:
     return promote(map(dtype_of, dtypes), torch_rules=True).name
 
 
 @lru_cache(CAPACITY)
 def _transpose_of_operand(
     operation: Operation, index: int, order: tuple[int, ...] | None, dtypes: tuple[Any, ...]
-) -> _Transpose:
+) -> Transpose:
     inputs = operation.output, *operation.inputs[:index], *operation.inputs[index + 1 :]
-    transpose = _transpose(operation.request, inputs, operation.inputs[index], order, _meeting(*dtypes))
+    transpose = transpose_to(operation.request, inputs, operation.inputs[index], order, meeting_type(*dtypes))
     return transpose._replace(operation=transpose.operation._replace(workspace_limit=operation.workspace_limit))
 
 
-def _transpose(
+def transpose_to(
     forward: Request, inputs: tuple[Labels, ...], term: Labels, order: tuple[int, ...] | None, dtype: str
-) -> _Transpose:
-    present = set(chain(*inputs))
+) -> Transpose:
+    present = set(chain(*inputs, (forward.groups or ())[1:2]))
     is_formed = [label in present and term.index(label) == axis for axis, label in enumerate(term)]
     formed = [axis for axis in order or range(len(term)) if is_formed[axis]]
     subscripts = Subscripts(inputs, tuple(term[axis] for axis in formed))
     request = Request("einsum", subscripts, forward.precision, dtype, "C", "unsafe", max_bytes=forward.max_bytes)
-    return _Transpose(
+    return Transpose(
         Operation(request, dtype),
         None if formed == sorted(formed) else list(map(formed.index, sorted(formed))),
         None if all(is_formed) else tuple(slice(None) if is_own else None for is_own in is_formed),
@@ -207,7 +207,9 @@ def _transpose(
     )
 
 
-def _apply(framework: Framework, transpose: _Transpose, arrays: list[Array], scalar: Number, target: Input) -> Array:
+def apply_transpose(
+    framework: Framework, transpose: Transpose, arrays: list[Array], scalar: Number, target: Input
+) -> Array:
     xp, value = framework.xp, framework.apply(transpose.operation, arrays, scalar, 0)
     if value.dtype != target.dtype:
         dtype = dtype_of(target.dtype)

@@ -42,6 +42,8 @@ def prepare(
     request: Request, named: dict[str, Array], limit: int | None, scaling: Scaling, check: Callable[[Call], None] | None
 ) -> tuple[ArrayFunction, str]:
     """`check` is a Plan's."""
+    if request.groups or request.scales:
+        raise TypeError(f"JAX arrays do not take {'Groups' if request.groups else 'a Scale'}.")
     request, device = jax_numpy.with_named_precision(request), "cpu"
     as_written = partial(jax_numpy.call, request) if not check and jax_numpy.has_every_option(request) else None
     try:

@@ -24,6 +24,11 @@ def record(request: tuple[Any, ...], operands: tuple[Array, ...], *options: Any)
     fields = Request(*request)
     if not isinstance(operands[0], torch.Tensor) or callable(fields.optimize):  # a graph cannot hold these
         return _unread(request, operands, *options)
+    if fields.groups is not None and not isinstance(options[-2], torch.Tensor):
+        # As a tensor, the runs are data, so the graph need not be compiled again for each new value.
+        *others, runs, rows = options
+        to_tensor = torch.tensor if isinstance(runs, (list, tuple)) else torch.as_tensor  # which fixes a list's values
+        options = *others, to_tensor(runs, device="cpu"), rows
     if not all(type(array) in _PLAIN for array in (*operands, *options) if isinstance(array, torch.Tensor)):
         # The compiler knows how to keep a subclass's meaning through torch's own functions.
         if options:
@@ -46,6 +51,8 @@ def _in_graph(fields: tuple[Any, ...], labels: Any, config: Any, operands: tuple
 
 def _fixed(value: Any) -> Any:
     """A symbolic number's value. The code is compiled again for another."""
+    if type(value) is tuple:
+        return tuple(map(_fixed, value))
     if isinstance(value, torch.SymInt):
         return int(value)
     return float(value) if isinstance(value, torch.SymFloat) else value

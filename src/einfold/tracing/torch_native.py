@@ -80,7 +80,9 @@ def native_for_tool(operation: Operation, tensors: Sequence[Tensor], alpha: Numb
 
 
 def native_of(operation: Operation, tensors: Sequence[Tensor], alpha: Number, beta: Number) -> Native | None:
-    """None if torch has too few letters for the labels, or cannot compute in the types."""
+    """None for Groups and Scales, or if torch has too few letters for the labels, or cannot compute in the types."""
+    if operation.has_groups_or_scales:
+        return None
     _, _, scaling = read_scalars(alpha, beta, "c" in operation.epilogue)
     is_cuda = tensors[0].is_cuda
     return _native(operation, tuple(x.dtype for x in tensors), scaling, is_cuda, is_cuda and TORCH.allows_tf32())

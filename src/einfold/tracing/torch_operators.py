@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from math import inf
+from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ from einfold.arrays.torch_tensors import (
     records_derivatives,
 )
 from einfold.core.config import Config
-from einfold.frontend.call import Call, check_devices, describe_call
+from einfold.frontend.call import Call, check_devices, describe_call, without_host_runs
 from einfold.frontend.contraction import parse_call
 from einfold.frontend.dispatch import CAPACITY, Dispatcher
 from einfold.frontend.loading import ArrayFunction
@@ -43,17 +44,19 @@ from einfold.frontend.notation import Subscripts
 from einfold.frontend.planner import plan_call
 from einfold.frontend.request import Number, Request, Scaling, frozen, read_scalars
 
+from . import torch_grouped_derivatives as grouped
 from .derivatives import Input, cotangents_of_inputs, decomposed, is_multilinear, tangent_of_result
 from .operation import Framework, Operation, batched, translate
 from .torch_native import native_for_tool
 
 _unseen = Dispatcher(plan_call)
+_CONTRACT_TENSORS, _GROUPED_TENSORS = 5, 7  # two operands, c and the scales; and the runs and rows
 
 
 def prepare(
     request: Request, named: dict[str, Tensor], limit: int | None, scaling: Scaling, check: Callable[[Call], None]
 ) -> tuple[ArrayFunction, str]:
-    check_devices({name: tensor.device for name, tensor in named.items()})
+    check_devices({name: tensor.device for name, tensor in without_host_runs(named).items()})
     specs = {name: _spec(tensor, tensor.dtype) for name, tensor in named.items()}
     call = describe_call(request, TORCH, specs, limit, scaling)
     check(call)
@@ -71,9 +74,7 @@ def prepare(
     is_taken_apart &= not is_tracing()  # torch.jit.trace demands the same graph with gradients and without
 
     def evaluator(operation: Operation, specs: Sequence[Spec]) -> ArrayFunction:
-        if is_taken_apart and not is_multilinear(operation):
-            return decomposed(FRAMEWORK, operation, operation.describe(TORCH, specs, call.scaling))
-        return partial(_apply, operation)
+        return _decomposed(operation, specs, call.scaling) if is_taken_apart else partial(_apply, operation)
 
     evaluate = translate(FRAMEWORK, call, evaluator)
     if len(names) == len(named) and not casts:
@@ -86,6 +87,14 @@ def prepare(
         return tensors[len(inputs)].copy_(result) if call.out else result
 
     return run, call.device
+
+
+def _decomposed(operation: Operation, specs: Sequence[Spec], scaling: Scaling) -> ArrayFunction:
+    if operation.has_groups_or_scales:
+        return grouped.decomposed(FRAMEWORK, operation, specs, scaling)
+    if is_multilinear(operation):
+        return partial(_apply, operation)
+    return decomposed(FRAMEWORK, operation, operation.describe(TORCH, specs, scaling))
 
 
 def _spec(tensor: Tensor, dtype: torch.dtype | None) -> Spec:
@@ -140,8 +149,12 @@ def _remember(ctx: Any, static: _Opaque, tensors: Sequence[Tensor]) -> None:
     operands, wanted = tensors[: len(static.operation.inputs)], ctx.needs_input_grad[1:]
     ctx.static = static
     ctx.inputs = [input_of(tensor) if is_wanted else None for tensor, is_wanted in zip(tensors, wanted, strict=True)]
-    count = sum(wanted[: len(operands)])  # an operand is needed only for the others' gradients
-    ctx.save_for_backward(*(x if count > is_wanted else None for x, is_wanted in zip(operands, wanted, strict=False)))
+    if static.operation.has_groups_or_scales:
+        operands = tensors
+        ctx.save_for_backward(*grouped.needed_for_cotangents(static.operation, tensors, wanted))
+    else:
+        count = sum(wanted[: len(operands)])  # an operand is needed only for the others' gradients
+        ctx.save_for_backward(*(x if count > own else None for x, own in zip(operands, wanted, strict=False)))
     if FORWARD_AD[DUAL_LEVEL] >= 0:
         ctx.save_for_forward(*operands)
     ctx.set_materialize_grads(False)
@@ -166,12 +179,14 @@ class _Multilinear(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         operation, alpha, beta = ctx.static.operation, ctx.static.alpha.conjugate(), ctx.static.beta.conjugate()
         operands = [x.conj() if x is not None and x.is_complex() else x for x in ctx.saved_tensors]
-        return None, *cotangents_of_inputs(FRAMEWORK, operation, operands, ctx.inputs, cotangent, alpha, beta)
+        rule = grouped.cotangents_of_inputs if operation.has_groups_or_scales else cotangents_of_inputs
+        return None, *rule(FRAMEWORK, operation, operands, ctx.inputs, cotangent, alpha, beta)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         static = ctx.static
-        return tangent_of_result(FRAMEWORK, static.operation, ctx.saved_tensors, tangents, static.alpha, static.beta)
+        rule = grouped.tangent_of_result if static.operation.has_groups_or_scales else tangent_of_result
+        return rule(FRAMEWORK, static.operation, ctx.saved_tensors, tangents, static.alpha, static.beta)
 
 
 class _Transformable(_Multilinear):
@@ -198,23 +213,23 @@ def _evaluate(operation: Operation, tensors: Sequence[Tensor], alpha: Number, be
         return native.evaluate(tensors, alpha, beta)
     if len(operation.inputs) > 2:
         return torch.ops.einfold.network(_encoded(operation), alpha, tensors, beta=beta)
-    return torch.ops.einfold.contract(_encoded(operation), alpha, beta, *_padded(tensors))
+    if operation.request.groups:
+        return torch.ops.einfold.grouped(_encoded(operation), alpha, beta, *_padded(tensors, _GROUPED_TENSORS))
+    return torch.ops.einfold.contract(_encoded(operation), alpha, beta, *_padded(tensors, _CONTRACT_TENSORS))
 
 
 def _run(operation: Operation, tensors: Sequence[Tensor], alpha: Number, beta: Number) -> Any:
-    request, _, epilogue, limit, _ = operation
-    if alpha == 1 and not epilogue and limit is None:
+    request, _, epilogue, limit, _, _ = operation
+    if alpha == 1 and not epilogue and limit is request.groups is None:
         return _unseen.run_plain(request, tuple(tensors))
-    operands = len(operation.inputs)
-    inputs: dict[str, Tensor] = dict(zip(epilogue, tensors[operands:], strict=True))
-    return _unseen.run(request, tuple(tensors[:operands]), alpha=alpha, beta=beta, workspace=limit, **inputs)
+    operands = tuple(tensors[: len(operation.inputs)])
+    return _unseen.run(request, operands, alpha=alpha, beta=beta, workspace=limit, **operation.extras(tensors))
 
 
 def _shaped(operation: Operation, tensors: Sequence[Tensor]) -> Tensor:
     extents: dict[str, Any] = {}
-    for term, tensor in zip(operation.inputs, tensors, strict=False):
-        for label, extent in zip(term, tensor.shape, strict=True):
-            check_sizes(extents.setdefault(label, extent) == extent)
+    for label, extent in operation.modes(tensors):
+        check_sizes(extents.setdefault(label, extent) == extent)
     return tensors[0].new_empty(operation.result_shape(tensors), dtype=getattr(torch, operation.result))
 
 
@@ -235,8 +250,8 @@ def _decoded(text: str) -> Operation:
     return Operation(request, **{name: frozen(value) for name, value in fields.items()})
 
 
-def _padded(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return *tensors, *[None] * (5 - len(tensors))
+def _padded(tensors: Sequence[Tensor | None], count: int) -> tuple[Tensor | None, ...]:
+    return *tensors, *[None] * (count - len(tensors))
 
 
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -248,10 +263,10 @@ def _gradients(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
     (text, alpha, beta), tensors = ctx.static, ctx.saved_tensors
     operation, creates_graph = _decoded(text), torch.is_grad_enabled()
     _, _, scaling = read_scalars(alpha, beta, "c" in operation.epilogue)
-    call = operation.describe(TORCH, [_spec(tensor, tensor.dtype) for tensor in tensors], scaling)
+    run = _decomposed(operation, [_spec(tensor, tensor.dtype) for tensor in tensors], scaling)
     with torch.enable_grad():
         inputs = tuple(tensor.view_as(tensor) for tensor in tensors)  # one tensor may be two of them
-        result = decomposed(FRAMEWORK, operation, call)(inputs, alpha, beta)
+        result = run(inputs, alpha, beta)
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
     gradients = iter(torch.autograd.grad(result, wanted, cotangent, create_graph=creates_graph))
     return [next(gradients) if tensor.requires_grad else None for tensor in inputs]
@@ -263,7 +278,7 @@ def _save_for_contract(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _contract_backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-    return None, None, None, *_padded(_gradients(ctx, cotangent))
+    return None, None, None, *_padded(_gradients(ctx, cotangent), len(ctx.needs_input_grad) - 3)
 
 
 def _save_for_network(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
@@ -276,15 +291,21 @@ def _network_backward(ctx: Any, cotangent: Tensor) -> tuple[Any, ...]:
     return None, None, _gradients(ctx, cotangent)
 
 
-# The fallback that batches gradients takes no list of tensors, so the usual calls have an operator without one.
-_contract = torch.library.custom_op(
-    "einfold::contract",
-    lambda text, alpha, beta, *tensors: _run(_decoded(text), _present(tensors), alpha, beta),
-    mutates_args=(),
-    schema="(str operation, Scalar alpha, Scalar beta, Tensor a, Tensor? b, Tensor? c, Tensor? d, Tensor? e) -> Tensor",
-)
-_contract.register_fake(lambda text, alpha, beta, *tensors: _shaped(_decoded(text), _present(tensors)))
-_contract.register_autograd(_contract_backward, setup_context=_save_for_contract)
+def _define(name: str, count: int) -> Any:
+    """The fallback that batches gradients takes no list of tensors, so the usual calls have operators without one."""
+    optional = ", ".join(f"Tensor? {letter}" for letter in ascii_lowercase[1:count])
+    operator = torch.library.custom_op(
+        name,
+        lambda text, alpha, beta, *tensors: _run(_decoded(text), _present(tensors), alpha, beta),
+        mutates_args=(),
+        schema=f"(str operation, Scalar alpha, Scalar beta, Tensor a, {optional}) -> Tensor",
+    )
+    operator.register_fake(lambda text, alpha, beta, *tensors: _shaped(_decoded(text), _present(tensors)))
+    operator.register_autograd(_contract_backward, setup_context=_save_for_contract)
+    return operator
+
+
+_contract, _grouped = _define("einfold::contract", _CONTRACT_TENSORS), _define("einfold::grouped", _GROUPED_TENSORS)
 _network = torch.library.custom_op(
     "einfold::network",
     lambda text, alpha, tensors, beta=0: _run(_decoded(text), tensors, alpha, beta),
