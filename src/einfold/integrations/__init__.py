@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["pyscf"]
+__all__ = ["pyscf", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:
