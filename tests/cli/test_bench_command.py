@@ -67,6 +67,17 @@ def test_a_real_run_fills_every_column(bench, device):
     assert {column for row in rows for column, value in row.items() if not value} == {"group", "plain_us", "notes"}
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_groups_and_8_bit_weights_are_timed_beside_their_peers(bench, device):
+    experts = {"eq": "tk,enk->tn", "extents": {"t": 40, "e": 3, "n": 64, "k": 64}, "dtype": "bf16"}
+    experts["groups"] = {"label": "t", "by": "e", "sizes": [7, 0, 33]}
+    weights = {"eq": "mk,nk->mn", "extents": {"m": 8, "n": 64, "k": 64}, "dtype": "bf16", "b_dtype": "int8"}
+    status, _, rows = bench("--repeats", "1", device=device, changes=[experts, weights | {"scale_b": "n"}])
+    assert (status, [row["notes"] for row in rows]) == (0, ["", ""])
+    peers = ("numpy", "numpy") if device == "cpu" else ("loop", "widened")
+    assert all(float(row[f"{peer}_us"]) > 0 for row, peer in zip(rows, peers, strict=True))
+
+
 def test_every_cpu_peer_runs_with_einfolds_threads(bench, monkeypatch):
     pytblis = pytest.importorskip("pytblis")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

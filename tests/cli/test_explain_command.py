@@ -42,6 +42,21 @@ def test_it_takes_a_suites_case_with_its_epilogue(capsys):
     assert "folded labels extent A stride B stride D stride scale_a stride scale_b stride" in lines
 
 
+def test_a_grouped_case_ends_with_the_floor_of_its_own_routing(capsys):
+    lines = explained(capsys, "grouped", "-k", "mixtral_up_decode", "--device", "h100")
+    assert "groups of t by e | int32 ends on the device" in lines
+    assert lines[-4] == "with the case's groups, of 0 to 17 rows, 1 of 8 empty:"
+    assert lines[-1].startswith("floor 540.4")
+
+
+def test_flags_give_an_equation_groups_block_scales_and_narrow_weights(capsys):
+    flags = "--extents", "t=64,e=4,nk=256", "--groups", "t, e", "--b-dtype", "int8", "--scale-blocks", "None,1x1x128"
+    lines = explained(capsys, "tk,enk->tn", *flags, "--device", "h100")
+    assert "bfloat16[64, 256], int8[4, 256, 256] -> bfloat16[64, 256]" in lines[0]
+    assert lines[-4].startswith("with near-even groups")
+    assert lines[-3].startswith(f"{(2 * 2 * 64 * 256 + 4 * 256 * 256 + 4 * 4 * 256 * 2) / 1e3:.4g} kB")
+
+
 def test_it_explains_the_cpus_route(capsys):
     lines = explained(capsys, "mk,kn->mn", "--extents", "mnk=8", "--dtype", "f64", "--device", "cpu")
     assert any("on this CPU" in line for line in lines)
@@ -60,6 +75,11 @@ def test_it_explains_the_cpus_route(capsys):
         (["ab,bc->ac", "--extents", "abc=4", "--rank", "1"], "--rank"),
         (["a,b,c->abc", "--extents", "abc=1000000000"], "bytes"),
         (["gemm", "--tf32"], "--tf32"),
+        (["grouped", "--groups", "t,e"], "--groups"),
+        (["tk,enk->tn", "--extents", "tenk=4", "--groups", "t"], "--groups"),
+        (["tk,enk->tn", "--extents", "tenk=4", "--groups", "k,t"], "label k"),
+        (["mk,nk->mn", "--extents", "mnk=4", "--scale-blocks", "1x128"], "--scale-blocks"),
+        (["mk,nk->mn", "--extents", "mnk=4", "--scale-blocks", "128,128"], "each label of 'mk'"),
         (["nosuch"], "nosuch"),
         (["all-gather-a", "--ranks", "2"], "--mnk"),
         (["ring", "--ranks", "2"], "all-gather-a"),

@@ -1,5 +1,6 @@
 """`einfold explain`: a plan with each step's modes, bounds and reasons, or a tensor-parallel schedule's steps."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from typing import Annotated, Any
@@ -20,10 +21,11 @@ from einfold.frontend.program import with_prefix
 from einfold.frontend.request import UNSCALED, Request
 from einfold.plans import plan
 from einfold.profiler import cpu_machine, suite
-from einfold.profiler.case import Case, dtype_named
+from einfold.profiler.case import Case, Precision, dtype_named
 from einfold.profiler.cutlass.space import by_labels
 from einfold.profiler.cutlass.values import integer
 from einfold.profiler.devices import device_to_plan_for
+from einfold.profiler.routing import Routing
 
 
 def _schedule_option(text: str, **options: Any) -> Any:
@@ -40,6 +42,13 @@ def explain(
         str | None, typer.Option(help="cuda, cpu, or h100 or a100 with no GPU. By default cuda if found, else h100.")
     ] = None,
     tf32: Annotated[bool, typer.Option("--tf32", help="Allow an equation TF32, as precision='high' does.")] = False,
+    b_dtype: Annotated[str | None, typer.Option(help="The second operand's type, if it differs.")] = None,
+    groups: Annotated[
+        str | None, typer.Option(help="The ragged label and the groups' label, such as t,e.", metavar="LABEL,BY")
+    ] = None,
+    scale_blocks: Annotated[
+        str | None, typer.Option(help="Each operand's block with one scale, or none: 1x128,128x128 or none,1x128.")
+    ] = None,
     patterns: Annotated[
         list[str] | None, typer.Option("--filter", "-k", help="Only cases whose name matches this glob. Repeatable.")
     ] = None,
@@ -54,7 +63,9 @@ def explain(
     rank: Annotated[int | None, _schedule_option("Whose steps to show. By default rank 0's.", min=0)] = None,
 ) -> None:
     """Show how a contraction will run and what bounds it, or a tensor-parallel schedule's steps. It needs no GPU."""
-    of_calls = {"--device": device, "--extents": extents, "--tf32": tf32 or None, "--filter": patterns or None}
+    of_products = {"--b-dtype": b_dtype, "--groups": groups, "--scale-blocks": scale_blocks}
+    of_equations = {"--extents": extents, "--tf32": tf32 or None, **of_products}
+    of_calls = {"--device": device, **of_equations, "--filter": patterns or None}
     of_schedules = {"--mnk": mnk, "--ranks": ranks, "--link": link, "--partials": partials, "--rank": rank}
     if (name := subject.lower().replace("_", "-")) in list(Schedule):
         _refuse(of_calls, "a schedule")
@@ -67,9 +78,16 @@ def explain(
     elif not suite.is_named_by(subject) and (extents is not None or "->" in subject or "," in subject):
         _refuse({**of_schedules, "--filter": patterns or None}, "an equation")
         element, target = dtype_named(dtype or "bfloat16"), device_to_plan_for(device, "h100")
-        lines = _of_call(_einsum_call(subject, _extents(extents), element, target, "high" if tf32 else "highest"))
+        precision: Precision = "high" if tf32 else "highest"
+        if all(value is None for value in of_products.values()):
+            lines = _of_call(_einsum_call(subject, _extents(extents), element, target, precision))
+        else:
+            equation, fields = "".join(subject.split()), _product_fields(b_dtype, groups, scale_blocks)
+            lines = _of_case(
+                Case(equation, equation, _extents(extents), element, precision=precision, **fields), target
+            )
     else:
-        _refuse({**of_schedules, "--extents": extents, "--tf32": tf32 or None}, f"the suite {subject}")
+        _refuse(of_schedules | of_equations, f"the suite {subject}")
         lines = _of_suite(subject, patterns or [], [dtype] if dtype else [], device_to_plan_for(device, "h100"))
     for line in lines:
         print(line)
@@ -78,7 +96,31 @@ def explain(
 def _of_suite(source: str, patterns: list[str], dtypes: list[str], device: str) -> Iterator[str]:
     for number, case in enumerate(suite.select([source], patterns=patterns, dtypes=dtypes)):
         yield "\n" * bool(number) + case.name
-        yield from _of_call(case.call(device))
+        yield from _of_case(case, device)
+
+
+def _of_case(case: Case, device: str) -> Iterator[str]:
+    """A plan does not depend on the groups' sizes, but the floor does."""
+    yield from _of_call(case.call(device))
+    if case.groups:
+        sizes = sorted(map(len, case.runs))
+        kind = "the case's" if case.groups.sizes else "near-even"
+        yield f"with {kind} groups, of {sizes[0]} to {sizes[-1]} rows, {sizes.count(0)} of {len(sizes)} empty:"
+        yield from (f"  {line}" for line in _bounds(case.as_stored, device, case.bytes, case.flops))
+
+
+def _product_fields(b_dtype: str | None, groups: str | None, scale_blocks: str | None) -> dict[str, Any]:
+    fields: dict[str, Any] = {"b_dtype": None if b_dtype is None else dtype_named(b_dtype)}
+    if groups is not None:
+        if not (match := re.fullmatch(r"\s*(\w)\s*,\s*(\w)\s*", groups)):
+            raise ValueError(f"--groups {groups!r:.40} must be two labels, such as t,e.")
+        fields["groups"] = Routing(match[1], match[2])
+    if scale_blocks is not None:
+        blocks = "".join(scale_blocks.lower().split()).split(",")
+        if len(blocks) != 2 or not all(re.fullmatch(r"none|[0-9]{1,13}(x[0-9]{1,13})*", each) for each in blocks):
+            raise ValueError(f"--scale-blocks {scale_blocks!r:.40} must be like 1x128,128x128 or none,1x128.")
+        fields["scale_blocks"] = tuple(None if each == "none" else tuple(map(int, each.split("x"))) for each in blocks)
+    return fields
 
 
 def _refuse(flags: Mapping[str, object], subject: str) -> None:
@@ -111,7 +153,7 @@ def _of_call(call: Call) -> Iterator[str]:
     def details(step: Step) -> Iterator[str]:
         problem = step.problem.fused()
         yield from _mode_table(problem)
-        yield from _bounds(problem, call.device)
+        yield from _bounds(problem, call.device, problem.bytes, problem.flops)
         yield from call.engine.reasons(problem, step.schedule.choice, call.workspace_limit_above(step.scratch_offset))
 
     return plan_call(call).lines(details)
@@ -127,15 +169,15 @@ def _mode_table(problem: Problem) -> Iterator[str]:
         yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
 
 
-def _bounds(problem: Problem, device: str) -> Iterator[str]:
+def _bounds(problem: Problem, device: str, traffic: int, flops: int) -> Iterator[str]:
     if device == "cpu":
         where, bandwidth, peak = "this CPU", cpu_machine.copy_bandwidth(), cpu_machine.peak_for(problem)
     else:
         where, bandwidth, peak = "an H100", H100_RATES.bandwidth, H100_RATES.peak_for(problem)
-    moving, working = problem.bytes / bandwidth, problem.flops / peak
+    moving, working = traffic / bandwidth, flops / peak
     bound = "memory" if moving >= working else "arithmetic"
-    yield f"{with_prefix(problem.bytes, 'B')} take {moving * 1e6:.2f} us at {with_prefix(int(bandwidth), 'B/s')}"
-    yield f"{with_prefix(problem.flops, 'FLOP')} take {working * 1e6:.2f} us at {with_prefix(int(peak), 'FLOP/s')}"
+    yield f"{with_prefix(traffic, 'B')} take {moving * 1e6:.2f} us at {with_prefix(int(bandwidth), 'B/s')}"
+    yield f"{with_prefix(flops, 'FLOP')} take {working * 1e6:.2f} us at {with_prefix(int(peak), 'FLOP/s')}"
     yield f"floor {max(moving, working) * 1e6:.2f} us on {where}, bound by {bound}"
 
 

@@ -12,7 +12,7 @@ from einfold.arrays.spec import dense_strides
 from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for, is_exact, is_fp8, is_inexact
 from einfold.core.forks import cached_property
-from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, Activation, Problem, Role, span_of
+from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, Activation, Element, Problem, Role, span_of
 from einfold.core.rounding import ceil_div
 from einfold.frontend.call import Call
 from einfold.frontend.contraction import parse_call
@@ -288,6 +288,12 @@ class Case:
     def problem(self) -> Problem:
         """The case as the planners see it. One with groups or block scales is as an H100's planner does."""
         return next(step.problem for step in self._lowered(presum=False) if step.main)
+
+    @property
+    def as_stored(self) -> Problem:
+        """`problem` with the operands' own types, which set the floor. Its own may be wider copies that are scaled."""
+        elements: dict[str, Any] = dict(zip(OPERANDS, map(Element, self.operand_dtypes), strict=False))
+        return replace(self.problem, **elements)
 
     @property
     def steps(self) -> list[Problem]:

@@ -22,13 +22,12 @@ from einfold.core.problem import (
     ROLES,
     Element,
     Indices,
-    Mode,
     Problem,
     Role,
     size,
     span_of,
 )
-from einfold.core.rounding import ceil_div, round_up
+from einfold.core.rounding import round_up
 from einfold.engines.protocol import Addresses
 from einfold.frontend.request import as_type
 from einfold.testing import Comparison, Run, Tolerances, compare, fill_integers, fill_normal, fill_uniform, tolerances
@@ -37,7 +36,7 @@ from .case import OPERANDS, SCALES, Case, Inputs, along
 from .devices import Machine
 from .inputs import INTEGER_LIMIT, blank
 from .quantised import dequantised
-from .routing import near_even_sizes, random_rows
+from .routing import near_even_sizes, random_rows, stored_extent
 
 if TYPE_CHECKING:  # it imports torch
     from .cuda_machine import CudaMachine
@@ -210,7 +209,7 @@ class GuardedBuffers:
 
     def _allocate(self, role: Role, element: Element) -> None:
         modes = self._problem.kept + self._problem.k
-        shape = [self._extent_in(role, mode) for mode in modes]
+        shape = [stored_extent(self._problem, role, mode) for mode in modes]
         low, high = span_of(shape, [mode.stride(role) for mode in modes], element.dtype.size)
         origin = _GUARD_BYTES - low + low % _GUARD_BYTES + element.alignment % MAX_ALIGNMENT
         buffer = self._buffers[role] = self._bytes(round_up(origin + high + _GUARD_BYTES, _GUARD_BYTES))
@@ -224,12 +223,6 @@ class GuardedBuffers:
             fill_uniform(values, 0.5, 1, seed=seed)
         else:
             fill_normal(values, seed=seed)
-
-    def _extent_in(self, role: Role, mode: Mode) -> int:
-        extent, grouping = mode.extent, self._problem.grouping
-        if grouping and role in grouping.gathered and mode.label == grouping.label:
-            extent = grouping.source_rows
-        return ceil_div(extent, self._problem.block_length(role, mode))
 
     def _allocate_grouping(self, sizes: Sequence[int] | None) -> Addresses:
         if not (grouping := self._problem.grouping):

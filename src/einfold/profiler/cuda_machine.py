@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -15,7 +14,7 @@ from einfold.arrays.torch_tensors import ACTIVATIONS
 from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for
 from einfold.core.forks import cached_property
-from einfold.core.problem import MAX_ALIGNMENT, Activation, Element
+from einfold.core.problem import MAX_ALIGNMENT, Activation
 from einfold.engines.cuda.gpu import H100_RATES
 from einfold.engines.cuda.runtime import compiler, driver
 from einfold.engines.cuda.runtime.launcher import Device
@@ -23,7 +22,7 @@ from einfold.testing import GpuTimer, Run
 from einfold.testing.timer import Key
 
 from . import gpu_peers
-from .case import OPERANDS, Case, Inputs
+from .case import Case, Inputs
 from .torch_peer import torch_dtype
 
 _CUTENSOR_TYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
@@ -112,9 +111,7 @@ class CudaMachine:
         return self.timer.time(runs, repeats)
 
     def floor_seconds(self, case: Case) -> float:
-        # The problem's own operands may be wider copies, which the scales were multiplied into.
-        stored: dict[str, Any] = dict(zip(OPERANDS, map(Element, case.operand_dtypes), strict=False))
-        return max(case.bytes / H100_RATES.bandwidth, case.flops / H100_RATES.peak_for(replace(case.problem, **stored)))
+        return max(case.bytes / H100_RATES.bandwidth, case.flops / H100_RATES.peak_for(case.as_stored))
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from einfold import Groups, Scale
 from einfold.arrays import Array, Operand
 from einfold.core import dtypes
 from einfold.core.dtypes import is_exact
 from einfold.core.problem import ROLES, Role, size
+from einfold.frontend.arguments import Groups, Scale
 from einfold.functions import contract
 from einfold.testing import fill_integers, fill_normal, fill_uniform
 

@@ -46,7 +46,8 @@ def dequantised(machine: Machine, case: Case, inputs: Inputs, dtype: DType) -> I
             factors = machine.convert(getattr(inputs, scale), wide)
             values = _scaled(machine, case, role, machine.convert(values, wide), scale, factors)
         operands.append(machine.convert(values, dtype))
-    return inputs._replace(operands=tuple(operands), **dict.fromkeys(gone))
+    scale_a, scale_b = (None if scale in gone else getattr(inputs, scale) for scale in SCALES)
+    return inputs._replace(operands=tuple(operands), scale_a=scale_a, scale_b=scale_b)
 
 
 def _scales_of_operands(case: Case) -> list[Role]:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
 from string import ascii_letters
@@ -11,14 +12,15 @@ from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 from einfold.arrays.spec import dense_strides
-from einfold.core.dtypes import float32
-from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, Mode, Problem, Role, size
+from einfold.core.dtypes import float32, int32
+from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, SCALES, Indices, Mode, Problem, Role, size
 from einfold.engines.cuda.decide.tuning_file import Key
 from einfold.engines.cuda.gpu import H100
 from einfold.frontend.program import Program
 
 from .appending import append, locked
-from .case import DTYPE_FIELDS, Case
+from .case import DTYPE_FIELDS, OPERANDS, Case
+from .routing import Routing, stored_extent
 from .suite import cases_in, line_of
 
 MAX_PROBLEMS = 10_000
@@ -103,6 +105,10 @@ def _name(problem: Problem, line_number: int) -> str:
 
 def _key(problem: Problem) -> str:
     """The tuning file's, so that a suite has one case for each entry that its program would look up."""
+    if grouping := problem.grouping:  # a case has one form of ends and rows, which stands for all
+        plain = Indices(int32)
+        grouping = grouping._replace(runs=plain, are_sizes=False, on_host=False, rows=grouping.rows and plain)
+        problem = replace(problem, grouping=grouping)
     return Key.of(H100, problem.fused()).problem  # this part is the same for every GPU
 
 
@@ -117,6 +123,8 @@ def case_of(problem: Problem, name: str) -> Case:
         else:
             if list(map(_key, case.steps)) == wanted:
                 return case
+    if problem.grouping or problem.term_scales:
+        raise ValueError(f"No case has these types, groups and scales.{refusal}")
     operands = " and ".join(str(element.dtype) for element in (problem.a, problem.b) if element)
     raise ValueError(f"No case takes {operands} to {problem.d.dtype} by way of {problem.accumulator}.{refusal}")
 
@@ -142,27 +150,68 @@ def _lettered(problem: Problem) -> Problem:
             letter = mode.label if mode.label in kept else usual if usual in free else next(iter(free))
             free.pop(letter, None)
             renamed[mode] = mode._replace(label=letter)
-    return problem.with_modes(renamed)
+    letters = {old.label: new.label for old, new in renamed.items()}
+    if grouping := problem.grouping:
+        grouping = grouping._replace(label=letters[grouping.label], by=letters[grouping.by])
+    blocks = tuple(block._replace(label=letters[block.label]) for block in problem.blocks)
+    return replace(problem.with_modes(renamed), grouping=grouping, blocks=blocks)
 
 
 def _layouts(problem: Problem, shares_k: bool) -> dict[str, Any]:
     """With `shares_k`, both operands have every summed mode, so that `contract` sums neither of them first."""
 
+    grouping, in_blocks = problem.grouping, _scales_in_blocks(problem)
+
     def has(role: Role, mode: Mode) -> bool:
+        if grouping and mode.label in grouping[:2] and role not in EPILOGUE_INPUTS:
+            return (role == _grouped_tensor(problem, grouping.label)) == (mode.label == grouping.by)
         is_shared = shares_k and role in ("a", "b") and mode in problem.k
         return bool(mode.stride(role)) or is_shared or (role == "a" and not mode.b)
 
-    terms, strides = {}, {}
+    terms: dict[Role, str] = {}
+    strides, block_shapes = {}, {}
     for role in filter(problem.element, ROLES):
-        modes = [mode for mode in problem.kept + problem.k if has(role, mode)]
-        modes.sort(key=lambda mode: (mode.stride(role) != 0, -abs(mode.stride(role))))
-        terms[role] = "".join(mode.label for mode in modes)
-        if (own := tuple(mode.stride(role) for mode in modes)) != dense_strides([mode.extent for mode in modes]):
-            strides[role] = own
-    operands = ",".join(terms[role] for role in ("a", "b") if role in terms)
-    extents = dict(sorted((mode.label, mode.extent) for mode in problem.kept + problem.k))
-    epilogue: dict[str, str | None] = {role: terms.get(role) for role in EPILOGUE_INPUTS}
-    return {"equation": f"{operands}->{terms['d']}", "extents": extents, "strides": strides, **epilogue}
+        if operand := in_blocks.get(role):
+            modes = list(map(problem.mode, terms[operand]))
+            block_shapes[role] = tuple(_block_length(problem, role, operand, mode) for mode in modes)
+        else:
+            modes = [mode for mode in problem.kept + problem.k if has(role, mode)]
+            modes.sort(key=lambda mode: (mode.stride(role) != 0, -abs(mode.stride(role))))
+            terms[role] = "".join(mode.label for mode in modes)
+        if not _is_row_major(problem, role, [mode for mode in modes if mode.stride(role) or not operand]):
+            strides[role] = tuple(mode.stride(role) for mode in modes)
+    operands = ",".join(terms[role] for role in OPERANDS if role in terms)
+    return {
+        "equation": f"{operands}->{terms['d']}",
+        "extents": dict(sorted((mode.label, mode.extent) for mode in problem.kept + problem.k)),
+        "strides": strides,
+        **{role: terms.get(role) for role in EPILOGUE_INPUTS},
+        "groups": grouping and Routing(grouping.label, grouping.by, source_rows=grouping.source_rows or None),
+        "scale_blocks": tuple(map(block_shapes.get, SCALES)) if block_shapes else None,
+    }
+
+
+def _is_row_major(problem: Problem, role: Role, modes: list[Mode]) -> bool:
+    longer = [mode for mode in modes if stored_extent(problem, role, mode) > 1]
+    shape = [stored_extent(problem, role, mode) for mode in longer]
+    return tuple(mode.stride(role) for mode in longer) == dense_strides(shape)
+
+
+def _grouped_tensor(problem: Problem, label: str) -> Role:
+    """The one that lacks the ragged label, and so has `by`."""
+    ragged = problem.mode(label)
+    return "b" if ragged in problem.m else "a" if ragged in problem.n else "d"
+
+
+def _scales_in_blocks(problem: Problem) -> dict[Role, Role]:
+    """Those that only `scale_blocks` can describe, each with its operand."""
+    roles = (*problem.term_scales, *(problem.grouping.gathered if problem.grouping else ()))
+    return {scale: operand for scale, operand in zip(SCALES, OPERANDS, strict=True) if scale in roles}
+
+
+def _block_length(problem: Problem, scale: Role, operand: Role, mode: Mode) -> int:
+    """Where the scale does not vary, one block is as long as the mode."""
+    return problem.block_length(scale, mode) if mode.stride(scale) else stored_extent(problem, operand, mode)
 
 
 def _elements(problem: Problem) -> dict[str, Any]:

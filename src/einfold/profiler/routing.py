@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from einfold.arrays import Operand, Spec
 from einfold.core.dtypes import int32, int64
+from einfold.core.problem import Mode, Problem, Role
 from einfold.core.rounding import ceil_div
 from einfold.frontend.call import Call
 
@@ -78,6 +79,14 @@ def near_even_sizes(extent: int, groups: int) -> tuple[int, ...]:
 def random_rows(count: int, source_rows: int) -> NDArray[np.int64]:
     """Indices to gather. Every row of the source is taken about equally often."""
     return np.random.default_rng(0).permutation(count) * source_rows // count
+
+
+def stored_extent(problem: Problem, role: Role, mode: Mode) -> int:
+    """How many elements a tensor has along a mode. It differs from the extent if it is gathered or is for blocks."""
+    extent, grouping = mode.extent, problem.grouping
+    if grouping and role in grouping.gathered and mode.label == grouping.label:
+        extent = grouping.source_rows
+    return ceil_div(extent, problem.block_length(role, mode))
 
 
 def _in_proportion(sizes: Sequence[int], total: int) -> tuple[int, ...]:

@@ -85,6 +85,8 @@ def traced_call(program: Program) -> TracedCall | str:
 
 def _obstacle(program: Program) -> str | None:
     call, request, result, equation = program.call, program.call.request, program.result, program.equation
+    if request.groups:
+        return "groups"
     if call.scaling != UNSCALED or call.epilogue_reads or request.activation or any(x.negative for x in call.operands):
         return "an epilogue"
     types, accumulators = {x.spec.dtype for x in call.operands}, {step.problem.accumulator for step in program.steps}
