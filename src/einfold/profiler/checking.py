@@ -33,8 +33,8 @@ from einfold.frontend.request import as_type
 from einfold.testing import Comparison, Run, Tolerances, compare, fill_integers, fill_normal, fill_uniform, tolerances
 
 from .case import OPERANDS, SCALES, Case, Inputs, along
-from .devices import Machine
 from .inputs import INTEGER_LIMIT, blank
+from .machine import Machine
 from .quantised import dequantised
 from .routing import near_even_sizes, random_rows, stored_extent
 

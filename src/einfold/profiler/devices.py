@@ -1,68 +1,21 @@
-"""The machine that the harness runs on: what it must offer, and how one is chosen."""
+"""Choosing the machine that the harness runs on, or the device to plan for."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from numpy.typing import ArrayLike
-
-from einfold.arrays import Array, Operand, Spec
-from einfold.core.dtypes import DType
-from einfold.core.problem import Activation
+from einfold.arrays import Spec
 from einfold.engines.cuda.gpu import KNOWN
 from einfold.errors import CudaError
-from einfold.testing import Run
-from einfold.testing.timer import Key
 
-from .case import Case, Inputs
+from .machine import Machine
 
 if TYPE_CHECKING:  # it imports torch
     from .cuda_machine import CudaMachine
 
 _OLDEST_CAPABILITY = (8, 0)
-
-
-class Machine(Protocol):
-    """A device, and the array library that holds the tensors there."""
-
-    device: str  # as --device spells it
-    name: str
-
-    @property
-    def peer_names(self) -> tuple[str, ...]: ...
-
-    def peer_names_for(self, cases: Sequence[Case]) -> tuple[str, ...]:
-        """`peer_names`, and the peers that only some kinds of case have."""
-
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
-
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array: ...
-
-    def indices(self, values: ArrayLike) -> Array:
-        """As int32."""
-
-    def laid_out(self, operand: Operand, value: float) -> Array:
-        """A tensor with the operand's strides and alignment. Its memory, gaps included, holds the value."""
-
-    def convert(self, values: Array, dtype: DType) -> Array: ...
-
-    def einsum(self, equation: str, *operands: Array) -> Array:
-        """The array library's own."""
-
-    def activate(self, activation: Activation, values: Array) -> Array: ...
-
-    def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
-        """For each installed peer, a run that fills `inputs.out` or makes a new contiguous result."""
-
-    def time(self, runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
-        """The median seconds of each run."""
-
-    def floor_seconds(self, case: Case) -> float: ...
-
-    def free_bytes(self) -> int: ...
 
 
 def open_machine(device: str | None = None) -> Machine:

@@ -7,8 +7,8 @@ from einfold.testing import Run
 
 from . import torch_peer
 from .case import Case, Inputs
-from .devices import Machine
 from .group_loop import loop_over_groups
+from .machine import Machine
 from .quantised import dequantised, dequantised_case, has_8_bit_weights, widened_dtype
 
 Bind = Callable[[Case, Inputs], Run]

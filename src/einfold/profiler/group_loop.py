@@ -10,7 +10,7 @@ from einfold.core.problem import EPILOGUE_INPUTS, Role
 from einfold.testing import Run
 
 from .case import OPERANDS, Case, Inputs
-from .devices import Machine
+from .machine import Machine
 
 
 def loop_over_groups(machine: Machine, case: Case, inputs: Inputs, bind: Callable[[Case, Inputs], Run]) -> Run:

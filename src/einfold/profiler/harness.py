@@ -16,8 +16,8 @@ from einfold.testing.timer import Key
 
 from .case import Case
 from .checking import Reference, Verdict
-from .devices import Machine
 from .inputs import Fill, einfold_call, random_inputs
+from .machine import Machine
 
 
 class Harness(Generic[Key]):

@@ -13,7 +13,7 @@ from einfold.functions import contract
 from einfold.testing import fill_integers, fill_normal, fill_uniform
 
 from .case import OPERANDS, SCALES, Case, Inputs
-from .devices import Machine
+from .machine import Machine
 from .routing import random_rows
 
 Fill = Callable[[Array, Role], object]  # fills A, B or C in place, as the functions of `einfold.testing` do

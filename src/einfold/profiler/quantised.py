@@ -11,7 +11,7 @@ from einfold.core.dtypes import DType, accumulator_for, is_inexact
 from einfold.core.problem import Role
 
 from .case import DTYPE_FIELDS, OPERANDS, SCALES, Case, Inputs, along
-from .devices import Machine
+from .machine import Machine
 
 
 def has_8_bit_weights(case: Case) -> bool:

@@ -16,8 +16,8 @@ from einfold.core import dtypes
 from einfold.core.problem import size
 from einfold.profiler import plots
 from einfold.profiler.case import Case
-from einfold.profiler.devices import Machine
 from einfold.profiler.harness import Result
+from einfold.profiler.machine import Machine
 from einfold.profiler.output_files import CsvWriter, can_append_to, check_writable, open_csv
 from einfold.profiler.report import Report
 

@@ -16,8 +16,8 @@ from einfold.core.dtypes import widest_float
 from einfold.engines import engine_for
 from einfold.engines.cuda.decide.choice import TILED, Choice
 from einfold.profiler.case import Case
-from einfold.profiler.devices import Machine
 from einfold.profiler.harness import Options, Result, Status, measure
+from einfold.profiler.machine import Machine
 from einfold.testing import CpuTimer, GpuTimer, Run, Timer
 from einfold.testing.timer import Key
 
