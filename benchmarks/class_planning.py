@@ -55,7 +55,7 @@ def show_new_classes(name, results):
 
 def main():
     print(f"{'A new class':16}{'Cases':>6}{'Median ms':>10}{'Worst ms':>10}{'Over 30 ms and 20 runs':>24}")
-    suites = {name: suite.select([name]) for name in suite.BUILT_IN}
+    suites = {name: suite.select([name]) for name in suite.DENSE}
     suites |= {f"tccg, {name}": suite.select(["tccg"], dtypes=[name]) for name in ("bf16", "f64")}
     everything = []
     for name, cases in suites.items():

@@ -1,7 +1,7 @@
 """The one operation: D[M,N,L] = alpha * sum_K A[M,K,L] * B[N,K,L] + beta * C[M,N,L]."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Literal, NamedTuple, Self
 
@@ -235,6 +235,10 @@ class Problem:
         groups = self.m, self.n, self.k, self.l
         return type(self)(*groups, self.a, self.b, None, d, self.accumulator, scalar, tf32=self.tf32)
 
+    def without_term_scales(self) -> Self:
+        """For what comes after the sum."""
+        return replace(self, **dict.fromkeys(self.term_scales)) if self.term_scales else self  # type: ignore[arg-type]
+
     def with_groups(self, m: Modes, n: Modes, k: Modes, l: Modes) -> Self:
         """As `dataclasses.replace` would give it, in a fifth of the time."""
         types = self.a, self.b, self.c, self.d, self.accumulator, self.scalar, self.scale_a, self.scale_b
@@ -253,7 +257,8 @@ class Problem:
     def sum_of_slices(self, partial: Mapping[Mode, Mode], slices: Mode, dtype: DType) -> Self:
         """Adds partial results, which were written through the `partial` modes, and applies the epilogue."""
         kept = tuple([Mode(mode.label, mode.extent, partial[mode].d, 0, *mode[4:]) for mode in self.kept])
-        types = Element(dtype), None, self.c, self.d, dtype, self.scalar, self.scale_a, self.scale_b
+        left = self.without_term_scales()
+        types = Element(dtype), None, self.c, self.d, dtype, self.scalar, left.scale_a, left.scale_b
         return type(self)(kept, (), (slices,), (), *types, self.activation, self.tf32)
 
     def swapped(self) -> Self:

@@ -64,6 +64,7 @@ struct Wgmma {
   u32 columns;
   WgmmaOperand a, b;
   bool add;
+  const u32* fragment = nullptr;  // of A, in place of its descriptor
 };
 void wgmma_fence();
 void wgmma(const Wgmma& product);

@@ -139,6 +139,21 @@ template <class T> DEVICE Vector<T, 2> round_pair(float first, float second) {
   return {{{machine::narrow(FORMAT<T>, first)}, {machine::narrow(FORMAT<T>, second)}}};
 }
 
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= u32((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
+
+template <class T> DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  auto of = [](u32 bits) { return machine::widen(FORMAT<T>, bits & 0xffff); };
+  return bit_cast<u32>(round_pair<T>(of(a) - of(b), of(a >> 16) - of(b >> 16)));
+}
+
+DEVICE u32 widen_e4m3_pair(u16 pair) {
+  return bit_cast<u32>(round_pair<f16>(machine::widen(Format::e4m3, pair & 0xff), machine::widen(Format::e4m3, pair >> 8)));
+}
+
 // Tensor cores
 
 DEVICE void mma(double& d0, double& d1, double& d2, double& d3, const double (&a)[4], const double (&b)[2]) {
@@ -167,6 +182,7 @@ DEVICE void wgmma_commit() { machine::wgmma_commit(); }
 template <int PENDING> DEVICE void wgmma_wait() { machine::wgmma_wait(PENDING); }
 DEVICE void pin(float&) {}
 DEVICE void pin(i32&) {}
+DEVICE void pin(u32&) {}
 
 template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Accumulator, int BLOCKS>
 DEVICE void wgmma(Accumulator (&d)[BLOCKS][4], u64 a, u64 b, u32 add) {
@@ -175,6 +191,12 @@ DEVICE void wgmma(Accumulator (&d)[BLOCKS][4], u64 a, u64 b, u32 add) {
   static_assert(same<Accumulator, Either<INTEGER_A, i32, float>>);
   static_assert(BLOCKS <= 32 && (!INTEGER_A || BLOCKS <= 4 || BLOCKS % 2 == 0), "there is no wgmma of this width");
   machine::wgmma({d, 8 * BLOCKS, {a, FORMAT<A>, A_K_MAJOR}, {b, FORMAT<B>, B_K_MAJOR}, add != 0});
+}
+
+template <class B, bool B_K_MAJOR, int BLOCKS>
+DEVICE void wgmma_from_registers(float (&d)[BLOCKS][4], const u32 (&fragment)[4], u64 b, u32 add) {
+  static_assert(sizeof(B) == 2 && BLOCKS <= 32);
+  machine::wgmma({d, 8 * BLOCKS, {0, FORMAT<B>, true}, {b, FORMAT<B>, B_K_MAJOR}, add != 0, fragment});
 }
 
 }  // namespace einfold::ptx

@@ -1,4 +1,4 @@
-// wgmma. It reads shared memory and writes its sums only when its warp waits for it.
+// wgmma. It reads shared memory and registers, and writes its sums only when its warp waits for it.
 #include "tensor_cores.h"
 
 namespace machine {
@@ -81,7 +81,11 @@ void add_to_sums(const Wgmma product, u32 lane, const Line* d) {
 void carry_out(void* const* lanes, u32 which) {
   static Line a[DEPTH_BYTES], b[DEPTH_BYTES], d[WARP_ROWS];
   const Wgmma product = self->products[which];
-  Matrix(product.a).read(self->index / WARP % 4 * WARP_ROWS, WARP_ROWS, a);
+  if (!product.fragment) Matrix(product.a).read(self->index / WARP % 4 * WARP_ROWS, WARP_ROWS, a);
+  for (u32 lane = 0; lane < WARP && product.fragment; ++lane) {
+    const u32* fragment = static_cast<Thread*>(lanes[lane])->products[which].fragment;
+    for (u32 v = 0; v < 8; ++v) a[column_of(lane, v)][row_of(lane, v)] = element_at(fragment, v, product.a.format);
+  }
   Matrix(product.b).read(0, product.columns, b);
   for (u32 m = 0; m < WARP_ROWS; ++m)
     multiply_row(m, a, b, DEPTH_BYTES / size_of(product.a.format), product.columns, d[m]);

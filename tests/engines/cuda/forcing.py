@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import inf
 
-from variants import PACK, PRODUCTS_OF_KERNEL, UNTILED_TEMPLATES, templates_of, variant_of
+from variants import CONTRACTION, PACK, PRODUCTS_OF_KERNEL, UNTILED_TEMPLATES, templates_of, variant_of
 
 from einfold.core.config import Config
 from einfold.engines.cuda.bind import passes
@@ -57,6 +57,7 @@ class Forced:
     packs: str | FirstOf = FEWEST_PACKS
     swapped: bool | FirstOf = FirstOf(False, True)  # noqa: RUF009, as it is a tuple
     stock: bool = False
+    widens: bool = False
 
     def but(self, **fields):
         return replace(self, **fields)
@@ -97,7 +98,7 @@ class Forced:
         fields = {name: getattr(self, name) for name in ("tile", "cluster", "stages", "split_k")}
         config = Config(family=self.kernel, reduction=self._reduction, **fields)
         for space in all_spaces(problem, gpu, config, limit):
-            if (space.swapped, bool(space.copy)) == (self.swapped, "D" in self.packs):
+            if (space.swapped, bool(space.copy), space.family.widens) == (self.swapped, "D" in self.packs, self.widens):
                 for design in self._designs(space):
                     choice = TiledRoute(design, space.copy).choice
                     if choice.packs == self.packs and (self.stream_k or choice.split_k == self.split_k):
@@ -151,7 +152,7 @@ def _assert_launches_match(schedule):
         assert templates[0] == UNTILED_TEMPLATES[choice.kernel]
         assert len(templates) == 1 + (choice.reduction == "parallel")
         return
-    variant, launch = variant_of(schedule), launches_of(schedule)[len(choice.packs.removesuffix("D"))]
+    variant, launch = variant_of(schedule), launches_of(schedule)[templates.index(CONTRACTION)]
     assert variant.products in PRODUCTS_OF_KERNEL[choice.kernel]
     assert variant.tile == (*swap_if(choice.tile, choice.swapped), choice.tile[2])
     assert variant.reduction == (choice.reduction if choice.reduction in ("serial", "stream") else "none")

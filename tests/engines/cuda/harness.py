@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from activations import ACTIVATIONS
 from cuda_planning import plan_problem
-from devices import open_device
+from devices import HostMemory, open_device
 from forcing import AXES_RULES, Forced
 from variants import kernels_of
 from views import GUARD_BYTE, MARGIN, NAN_BYTE, Tensor, View
@@ -145,12 +145,18 @@ class Case:
             return how.schedule(self.problem(), gpu, workspace_limit)
         return plan_problem(self.problem(), gpu, config=how, workspace_limit=workspace_limit)
 
+    def more_memories(self, memory_type, host_memory_type):
+        """Those whose addresses follow the workspace's."""
+        return []
+
     def run(self, launcher, memory_type, workspace):
         """D, after checking that nothing else was written. `workspace` is a `Workspace` or the size of a new one."""
         memories = {view: memory_type(view.buffer) for view in set(self.views.values())}
         workspace = workspace if isinstance(workspace, Workspace) else Workspace(memory_type, workspace)
         addresses = {role: memories[view].address + view.origin for role, view in self.views.items()}
-        launcher((*(addresses.get(role, 0) for role in ROLES), workspace.address), self.alpha, self.beta, 0)
+        more = self.more_memories(memory_type, HostMemory)
+        table = *(addresses.get(role, 0) for role in ROLES), workspace.address, *(each.address for each in more)
+        launcher(table, self.alpha, self.beta, 0)
 
         workspace.read()
         d = self.views["d"]

@@ -34,7 +34,7 @@ changes = st.one_of(
     st.fixed_dictionaries({"packs": st.sampled_from(["", "A", "B", "AB", "D", "ABD"]), "swapped": st.booleans()}),
     st.fixed_dictionaries({"axes": st.lists(st.lists(st.tuples(counts, counts)).map(tuple), max_size=4).map(tuple)}),
 )
-SUITE_CASES = suite.select(suite.BUILT_IN)
+SUITE_CASES = suite.select(suite.DENSE)
 
 
 def assert_right(device, case, choice):

@@ -10,13 +10,13 @@ from einfold.engines.cuda.bind.params import contraction_params, type_name
 from einfold.engines.cuda.runtime.launch import launches_of
 
 PACK, CONTRACTION, BOX, REDUCE, GENERAL = "Pack", "Contraction", "Box", "Reduce", "General"
-WGMMA, PROMOTING_WGMMA = "Wgmma", "PromotingWgmma"
+WGMMAS = WGMMA, PROMOTING_WGMMA, WIDENING_WGMMA = "Wgmma", "PromotingWgmma", "WideningWgmma"
 HALF_MMA, TF32_MMA, F64_MMA, FMA = "HalfMma", "Mma<tf32>", "Mma<double>", "Fma"
 TMA = "TMA"
 PIECES = "bfloat16 pieces"
 
 UNTILED_TEMPLATES = {"box": BOX, "reduce": REDUCE, "general": GENERAL}
-PRODUCTS_OF_KERNEL = {"wgmma": (WGMMA, PROMOTING_WGMMA), "mma.sync": (HALF_MMA, TF32_MMA, F64_MMA), "fma": (FMA,)}
+PRODUCTS_OF_KERNEL = {"wgmma": WGMMAS, "mma.sync": (HALF_MMA, TF32_MMA, F64_MMA), "fma": (FMA,)}
 
 _DTYPE_NAMES = {type_name(dtype): name for name, dtype in dtypes.BY_NAME.items()} | {"tf32": "tf32", "Absent": None}
 
@@ -93,9 +93,11 @@ def reduce_vector_bytes_of(schedule):
 
 
 def _variant(launch, arguments, order):
-    _, mainloop, load_a, load_b, output, inputs, chunk_columns, lines_are_rows, reduction = arguments
+    scheduler, mainloop, load_a, load_b, output, inputs, chunk_columns, lines_are_rows, reduction = arguments
     first, *tiles = _arguments(mainloop)[:3]
-    if _name(mainloop) != "WarpMainloop":
+    if _name(mainloop) == WIDENING_WGMMA:
+        products, accumulator, tiles = WIDENING_WGMMA, None, [first, tiles[0]]
+    elif _name(mainloop) != "WarpMainloop":
         products, accumulator = _name(mainloop), _DTYPE_NAMES[first]
     elif _name(first) == FMA:
         products, (accumulator,) = FMA, _dtypes(_arguments(first))
@@ -103,7 +105,8 @@ def _variant(launch, arguments, order):
         products, accumulator = first, None
     is_stock, takes_either_major = lines_are_rows == "AT_RUN_TIME", _name(tiles[0]) == "EitherMajor"
     ways = is_stock, takes_either_major, (load_a != "Tma", load_b != "Tma")
-    params_type = contraction_params(products in (WGMMA, PROMOTING_WGMMA), inputs == "Inputs::staged_c", *ways)
+    ways += scheduler != "DenseScheduler", "BlockScales" in mainloop
+    params_type = contraction_params(products in WGMMAS, inputs == "Inputs::staged_c", *ways)
     params = params_type.from_buffer_copy(launch.params)
     if takes_either_major:
         majors = params.majors.a_is_k_major, params.majors.b_is_k_major

@@ -73,6 +73,7 @@ class Rates(NamedTuple):
     # Products. The four rates are real multiply-adds in a cycle.
     wgmma_per_instruction: float = 9.2
     wgmma_per_column: float = 0.505
+    per_widened_element: float = 0.035
     mma_f64_rate: float = 139
     mma_tf32_rate: float = 400
     mma_half_rate: float = 900

@@ -3,6 +3,10 @@
 MAX_INDEX = 2**31 - 1  # the most that a Divisor can divide
 MAX_AXES, MAX_MODES = 12, 48  # index.cuh
 MAX_MOVES, MAX_BOXES = 10, 16  # tma.cuh
+MAX_GROUP_LENGTH = 2**30  # the indices of M, N, K or L, in the tiled kernel
+MAX_GROUPS, MAX_HOST_GROUPS = 2**20, 4096  # group_table.cuh, whose parameters hold the ends that the host has
+RAGGED_STEP = 32  # scheduler.cuh
+MAX_BLOCKED_MODES = 4  # of scales: each takes an axis
 MAX_ROW_DIGITS = 4  # epilogue.cuh
 MAX_REDUCE_MODES = 60  # stream_reduce.cuh
 

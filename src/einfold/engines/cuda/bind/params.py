@@ -47,6 +47,14 @@ DenseScheduler = struct(
     **each_of(Divisor, "groups k_tiles short_share long_share"),
     long_shares=c_uint32,
 )
+GroupParams = struct(
+    rows=struct(stride=c_int64, are_wide=c_uint32),
+    source_rows=c_int64,
+    **u32s("gathered by_group groups a_step b_step"),
+    **each_of(Divisor, "row_clusters batch units_per_run k_tiles"),
+    has_terms=c_uint32,
+)
+GroupedScheduler = struct(**u32s("cluster_m cluster_n"), raster=Rasterisation, groups=GroupParams)
 RingPlace = struct(**u32s("buffers buffer_bytes data_at barriers_at"))
 Move = struct(period=Divisor, jump=c_uint32 * 5)
 Box = struct(at=c_uint16 * 5, shared_at=c_uint16)
@@ -63,6 +71,7 @@ GatherParams = struct(**u32s("tables_at tile_at resident"))
 StockGatherParams = struct(**u32s("tables_at tile_at resident is_k_major width"))
 Matrix = struct(**u32s("next_64_rows next_plane high"), low=c_uint32 * 8)
 WgmmaParams = struct(a=Matrix, b=Matrix)
+ScalePlaces = struct(**u32s("in_stage table_at")) * 2
 WarpParams = struct(b_at=c_uint32)
 RowDigit = struct(count=Divisor, weight=c_uint32)
 ThreadMap = struct(vector_width=c_uint32, run_vectors=Divisor, lines_at_once=Divisor, runs_at_once=c_uint32)
@@ -81,17 +90,24 @@ ChunkLayout = struct(**u32s("lines_are_rows line lines pitch"))
 
 @lru_cache(maxsize=64)
 def contraction_params(
-    is_wgmma: bool, stages_c: bool, is_stock: bool, takes_either_major: bool, gathers: tuple[bool, bool]
+    is_wgmma: bool,
+    stages_c: bool,
+    is_stock: bool,
+    takes_either_major: bool,
+    gathers: tuple[bool, bool],
+    is_grouped: bool = False,
+    is_scaled: bool = False,
 ) -> Any:
     """What a C++ struct adds to its base is a member of its own here."""
     a, b = ((StockGatherParams if is_stock else GatherParams) if each else TmaParams for each in gathers)
     members = {
         "tensors": Tensors,
-        "scheduler": DenseScheduler,
+        "scheduler": GroupedScheduler if is_grouped else DenseScheduler,
         "stages": RingPlace,
         "ticket_at": c_uint32,
         "mainloop": WgmmaParams if is_wgmma else WarpParams,
         "majors": takes_either_major and Majors,
+        "scales": is_scaled and ScalePlaces,
         "epilogue": EpilogueParams,
         "c": stages_c and ThreadMap,
         "layout": is_stock and ChunkLayout,

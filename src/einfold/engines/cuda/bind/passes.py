@@ -19,6 +19,7 @@ from einfold.engines.protocol import Schedule
 
 from .box import box_launch
 from .copy import copy_launch
+from .groups import table_launch, with_table
 from .summary import describe
 from .tiled import tiled_launch
 from .untiled import adding_launch, untiled_launch
@@ -59,6 +60,11 @@ def schedule_of(route: Route, note: str = "") -> Schedule[Choice, Pass]:
 
 def _tiled_passes(route: TiledRoute) -> list[Pass]:
     design, fallback = route.design, route.fallback
+    if (problem := design.problem).grouping:
+        return [
+            table_launch(design),
+            tiled_launch(design, with_table(callers_places(problem, design.swapped), problem)),
+        ]
     split, partials_at = design.split, design.workspace_offsets[-1]
     flag = Place("workspace", route.flag_offset) if fallback else None
     result: Places = {"d": Place("workspace", route.copy_offset)} if route.copy else {}

@@ -30,6 +30,12 @@ def _describe_tiled(route: TiledRoute) -> Iterator[str]:
     yield f"tile {m.size}x{n.size}x{k.size} = {m} x {n} x {k}"
     yield f"cluster {cluster[0]}x{cluster[1]} | stages {stages} | {design.split} | copies {copies}"
     yield f"A: {a} | B: {b}"
+    if design.family.widens:
+        yield f"{'B' if design.swapped else 'A'} is widened to {design.family.b.dtype} in registers"
+    if design.family.is_scaled:
+        yield f"the scales along K are applied every {k.size} terms"
+    if design.problem.grouping:
+        yield "a launch before it lists each group's tiles, on the GPU"
     if design.family.splits_operands:
         yield "redone by mma.sync in float64 if an operand has Inf, NaN, or a nonzero value outside 2^-100 to 2^60"
     if route.copy:

@@ -4,6 +4,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from einfold.core.dtypes import DType
+from einfold.engines.cuda.decide.tiled.block_scales import SideScale
 from einfold.engines.cuda.decide.tiled.loads_and_stores import Load
 from einfold.engines.cuda.decide.tiled.mainloops import Family, SharedTile, WarpFamily, Wgmma
 from einfold.engines.cuda.decide.tiled.tma import WIDEST_SWIZZLE
@@ -11,6 +12,8 @@ from einfold.engines.cuda.runtime.launch import Kernel
 
 from . import params
 from .params import template
+
+DENSE = "DenseScheduler"
 
 
 class Operand(NamedTuple):
@@ -37,6 +40,8 @@ class Instantiation(NamedTuple):
     lines_are_rows: bool
     reduction: str  # within the launch
     is_stock: bool
+    scheduler: str = DENSE
+    scales: tuple[SideScale, ...] = ()
 
     @property
     def gathers(self) -> tuple[bool, bool]:
@@ -50,7 +55,7 @@ class Instantiation(NamedTuple):
 
     @property
     def params_type(self) -> Any:
-        ways = self.is_stock, self.takes_either_major, self.gathers
+        ways = self.is_stock, self.takes_either_major, self.gathers, self.scheduler != DENSE, bool(self.scales)
         return params.contraction_params(self.family.has_tma, self.inputs == "staged_c", *ways)
 
     @property
@@ -59,7 +64,7 @@ class Instantiation(NamedTuple):
         reduction = "stock" if self.is_stock and self.reduction != "serial" else self.reduction
         producers = map(self._producer_type, "AB", (self.a, self.b), self.gathers)
         epilogue = self.output, f"Inputs::{self.inputs}", self.chunk_columns, lines, f"Reduction::{reduction}"
-        name = template("Contraction", "DenseScheduler", self._mainloop_type(), *producers, *epilogue)
+        name = template("Contraction", self.scheduler, self._mainloop_type(), *producers, *epilogue)
         return Kernel("contraction.cuh", name)
 
     def _mainloop_type(self) -> str:
@@ -69,8 +74,13 @@ class Instantiation(NamedTuple):
             warp_columns = family.column_step(self.a.tile.rows, self.b.tile.rows) // 8
             return template("WarpMainloop", products, *tiles, warp_columns)
         assert isinstance(family, Wgmma)
+        sides = [each for role, count in self.scales for each in (role.upper(), count)]
+        scales = [template("BlockScales", *sides)] if sides else []
+        if family.widens:  # which reads A itself, and so must know its swizzle
+            a = self.a.tile
+            return template("WideningWgmma", template("SwizzledTile", a.form.dtype, *a[1:]), tiles[1], *scales)
         if family.promotes:
-            return template("PromotingWgmma", family.accumulator, *tiles, 3 if family.splits_operands else 1)
+            return template("PromotingWgmma", family.accumulator, *tiles, 3 if family.splits_operands else 1, *scales)
         return template("Wgmma", family.accumulator, *tiles)
 
     def _producer_type(self, role: str, operand: Operand, gathers: bool) -> str:

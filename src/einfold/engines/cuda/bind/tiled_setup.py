@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from einfold.core.problem import ROLES
 from einfold.core.rounding import ceil_div
 from einfold.engines.cuda import limits
+from einfold.engines.cuda.decide.tiled.block_scales import SCALE_BYTES
 from einfold.engines.cuda.decide.tiled.mainloops import WGMMA_STEP_BYTES, SharedTile
 from einfold.engines.cuda.decide.tiled.shared_memory import (
     BARRIER_PAIR_BYTES,
@@ -71,7 +72,8 @@ def prepared(setup: Setup) -> Prepared:
     storers, b_at = family.storer_threads(a.rows, b.rows), family.tile_bytes(a)
     packed = kind(stages=(shared.stages, shared.stage_bytes, 0, shared.stage_barriers_at), ticket_at=shared.ticket_at)
     packed.tensors.operands.conjugates = setup.types.conjugates
-    packed.mainloop = (_matrix(a, 0), _matrix(b, b_at)) if family.has_tma else (b_at,)
+    packed.mainloop = (() if family.widens else _matrix(a, 0), _matrix(b, b_at)) if family.has_tma else (b_at,)
+    _write_scales(packed, setup, b_at + family.tile_bytes(b))
     if instantiation.takes_either_major:
         packed.majors = a.k_major, b.k_major
     _write_epilogue(packed, setup, storers)
@@ -97,6 +99,15 @@ def _matrix(tile: SharedTile, start: int) -> Any:
     low = tuple(start // VECTOR_BYTES + vectors_to(0, k) | leading << 16 for k in steps)
     high = stride | _SWIZZLE_CODES[layout.swizzle.bits] << 30
     return params.Matrix(vectors_to(64, 0), tile.plane_bytes // VECTOR_BYTES, high, low)
+
+
+def _write_scales(packed: Any, setup: Setup, in_stage: int) -> None:
+    """Their tables are the last. The side with more comes first, since a mainloop reads those in aligned pairs."""
+    table_at, counts = setup.shared.total, [scale.count for scale in setup.instantiation.scales]
+    for side in sorted(range(len(counts)), key=counts.__getitem__, reverse=True):
+        table_at -= counts[side] * SCALE_BYTES
+        packed.scales[side] = in_stage, table_at
+        in_stage += counts[side] * SCALE_BYTES
 
 
 def _write_producers(packed: Any, setup: Setup, b_at: int) -> tuple[Cut | None, Cut | None]:

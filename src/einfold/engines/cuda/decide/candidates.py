@@ -14,7 +14,7 @@ from einfold.engines.cuda.gpu import Gpu
 
 from . import box, untiled
 from .choice import TILED, Choice
-from .planner import Route, decide, route_for
+from .planner import Route, decide, needs_tiled_kernel, route_for
 from .tiled.design import Design, swap_if
 from .tiled.mainloops import families
 from .tiled.routes import TiledRoute, all_spaces
@@ -30,12 +30,14 @@ _MOST_OUTLINES = 30  # for each choice of what to pack
 
 def survey(problem: Problem, gpu: Gpu, limit: float) -> list[Route]:
     """The best of each kernel and of each set of copies, and the best tile shapes. Quickest first."""
-    others: list[Route | None] = [untiled.best_route("general", problem, gpu, Config(), limit)]
-    if size(problem.kept + problem.k):
+    others: list[Route | None] = []
+    if not (only_tiled := needs_tiled_kernel(problem)):
+        others.append(untiled.best_route("general", problem, gpu, Config(), limit))
+    if size(problem.kept + problem.k) and not only_tiled:
         others += untiled.best_route("reduce", problem, gpu, Config(), limit), box.best_route(problem, gpu)
     found = [route for route in others if route]
-    if size(problem.k):
-        found += _tiled(problem, gpu, limit, min(route.seconds for route in found))
+    if size(problem.k) or only_tiled:
+        found += _tiled(problem, gpu, limit, min((route.seconds for route in found), default=inf))
     tiled = [route for route in found if route.choice.kernel in TILED]
     least = min(route.seconds for route in found)
     chosen = [
@@ -56,7 +58,7 @@ def neighbours(problem: Problem, gpu: Gpu, choice: Choice, limit: float) -> list
     assert isinstance(route, TiledRoute)
     design, most = route.design, route.seconds * _A_NEIGHBOUR
     spaces = all_spaces(problem, gpu, Config(family=choice.kernel), limit)
-    space = next(each for each in spaces if (bool(each.copy), each.swapped) == (bool(route.copy), choice.swapped))
+    space = next(each for each in spaces if bool(each.copy) == bool(route.copy) and each.has(choice))
     space.tries_every_tiling = True
 
     def best(designs: Iterable[Design], kind: Callable[[Choice], Hashable], count: int) -> list[Route]:
@@ -82,7 +84,7 @@ def reasons(problem: Problem, gpu: Gpu, choice: Choice, workspace_limit: int | N
     """Why a fused problem that was planned with no Config has this choice, as lines of text."""
     limit = inf if workspace_limit is None else workspace_limit
     route = route_for(problem, gpu, choice) or decide(problem, gpu, workspace_limit=workspace_limit)
-    if not size(problem.k):
+    if not (size(problem.k) or problem.grouping):
         yield "why: the sum is empty, which only the general kernel handles"
         return
     if isinstance(route, TiledRoute):
@@ -110,6 +112,9 @@ def reasons(problem: Problem, gpu: Gpu, choice: Choice, workspace_limit: int | N
 
 def _occupancy(design: Design) -> str:
     gpu = design.gpu
+    if design.problem.grouping:
+        waves = design.split.units * design.cluster_size / gpu.multiprocessors
+        return f"even groups would make {waves:.2f} waves on {gpu.multiprocessors} SMs"
     blocks, tilings = design.split.units * design.cluster_size, (design.m, design.n, design.k)
     useful = prod(tiling.used / tiling.size for tiling in tilings)
     waves = f"{blocks:,} pieces of work make {blocks / gpu.multiprocessors:.2f} waves on {gpu.multiprocessors} SMs"
@@ -121,7 +126,7 @@ def _tiled(problem: Problem, gpu: Gpu, limit: float, least: float) -> Iterator[R
     tried = Counter[Hashable]()
     for outline in every_outline(all_spaces(problem, gpu, Config(), limit)):
         space = outline.space
-        kind = space.family.name, bool(space.copy), swap_if(outline.packs, space.swapped)
+        kind = space.family.name, space.family.widens, bool(space.copy), swap_if(outline.packs, space.swapped)
         most = least * (_ANOTHER_TILE if tried[kind] else _ANOTHER_KERNEL)
         if tried[kind] < _MOST_OUTLINES and outline.bound <= most and (design := thoroughly(outline).design):
             tried[kind] += 1

@@ -32,6 +32,7 @@ class Choice:
     threads: int = 0  # of a box's block
     rounds: int = 0  # the boxes that a block takes
     stock: bool = False  # whether the tiled kernel is the one that serves every layout, or is compiled for this one
+    widens: bool = False  # whether an 8-bit operand gets the other's type in registers, and not on its way there
     note: str = field(default="", compare=False)  # on how it was decided, for the printed plan
 
     @property
@@ -46,7 +47,7 @@ class Choice:
             cuts = ("*".join(str(size) for size, *_ in axes if size > 1) or "1" for axes in self.axes)
             if (cut := "x".join(cuts)).count("*"):
                 parts[0] += f" as {cut}"
-            parts += ["swapped"] * self.swapped
+            parts += ["swapped"] * self.swapped + ["widened in registers"] * self.widens
             parts += ["cluster {}x{}".format(*self.cluster)] * (self.cluster != (1, 1))
             parts += f"{self.stages} stages", f"raster height {self.raster_height}"
         if self.kernel == "box":
@@ -84,7 +85,7 @@ _ALLOWED = {"kernel": KERNELS, "reduction": REDUCTIONS, "packs": ("A", "B", "D",
 def _is_valid(name: str, value: Any) -> bool:
     if name in _NESTING:
         return _holds_counts(value, _NESTING[name]) and (name not in ("cluster", "stream_k") or len(value) == 2)
-    return isinstance(value, bool) if name in ("swapped", "stock") else value in _ALLOWED.get(name, ())
+    return isinstance(value, bool) if name in ("swapped", "stock", "widens") else value in _ALLOWED.get(name, ())
 
 
 def _holds_counts(value: Any, depth: int) -> bool:

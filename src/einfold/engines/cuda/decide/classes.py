@@ -87,11 +87,29 @@ def class_of(problem: Problem, gpu: Gpu) -> ProblemClass | None:
             found = tuple([ends[each] if each in ends else _bucket(each, aligned, grain) for each in strides])
         kept.append(found)
     rounded = tuple(map(_bucket, extents, multiples, repeat(grain)))
-    types = *elements[:4], problem.accumulator, problem.scalar, *elements[4:], problem.activation, problem.tf32
+    types: tuple[Any, ...] = (
+        *elements[:4],
+        problem.accumulator,
+        problem.scalar,
+        *elements[4:],
+        problem.activation,
+        problem.tf32,
+    )
+    if problem.grouping or problem.blocks:
+        types += _relabelled(problem, {mode.label: str(place) for place, mode in enumerate(modes)})
     return ProblemClass((len(problem.m), len(problem.n), len(problem.k)), rounded, tuple(kept), types)
 
 
+def _relabelled(problem: Problem, labels: dict[str, str]) -> tuple[Any, ...]:
+    """The grouping and the blocks, as the representative has them."""
+    if grouping := problem.grouping:
+        grouping = grouping._replace(label=labels[grouping.label], by=labels[grouping.by], source_rows=0)
+    return grouping, tuple([block._replace(label=labels[block.label]) for block in problem.blocks])
+
+
 def _grain(problem: Problem, gpu: Gpu) -> Grain | None:
+    if problem.grouping:  # its runs are unknown, so a finer class could decide no better
+        return _GRAINS_FOR_TMA[2] if size(problem.k) else None
     m, n, k, l = size(problem.m), size(problem.n), size(problem.k), size(problem.l)
     rates, dtype = gpu.rates, problem.a.dtype
     moving = l * ((m + n) * k + m * n) * dtype.size / rates.bandwidth

@@ -6,12 +6,13 @@ from math import inf
 
 from einfold.core.config import Config
 from einfold.core.problem import Problem, size
+from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import Gpu
 
 from . import box, reduce, tuning_file, untiled
 from .choice import TILED, Choice
 from .classes import ProblemClass, class_of
-from .tiled import cost
+from .tiled import cost, groups
 from .tiled import routes as tiled
 from .tiled.mainloops import families
 
@@ -31,6 +32,8 @@ def decide(problem: Problem, gpu: Gpu, config: Config = NO_CONFIG, workspace_lim
     """
     if config.split_k == 1 and config.reduction:  # which then has nothing to add
         config = Config(**config.keywords | {"reduction": None})
+    if problem.grouping:
+        groups.check_limits(problem)
     if config != NO_CONFIG:
         return _own_route(problem, gpu, config, workspace_limit)
     kind = class_of(problem, gpu)
@@ -58,15 +61,22 @@ def search(problem: Problem, gpu: Gpu, config: Config, workspace_limit: int | No
         splits = any(family.splits_operands and family.name == config.family for family in families(problem, gpu))
         hint = " It copies both operands to the workspace as bfloat16 pieces." if splits else ""
         needed = unlimited.workspace_size
-        raise ValueError(f"{config} needs {needed:,} bytes of workspace, but the limit is {limit:,}.{hint}")
+        subject = "The product" if config == NO_CONFIG else config
+        raise ValueError(f"{subject} needs {needed:,} bytes of workspace, but the limit is {limit:,}.{hint}")
     raise ValueError(_why_impossible(problem, gpu, config))
 
 
 _own_route = lru_cache(_PROBLEMS_KEPT)(search)
 
 
+def needs_tiled_kernel(problem: Problem) -> bool:
+    return bool(problem.grouping or problem.term_scales)
+
+
 def route_for(problem: Problem, gpu: Gpu, choice: Choice, limit: float = inf) -> Route | None:
     """None if the choice is not one for this fused problem, or needs more workspace than the limit."""
+    if choice.kernel not in TILED and needs_tiled_kernel(problem):
+        return None
     find = tiled.route_for if choice.kernel in TILED else box.route_for if choice.kernel == "box" else untiled.route_for
     route: Route | None = find(problem, gpu, choice)
     return route if route and route.choice == choice and route.workspace_size <= limit else None
@@ -99,6 +109,8 @@ def tuned_route(problem: Problem, gpu: Gpu, workspace_limit: int | None) -> tupl
 
 
 def _quickest(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route | None:
+    if needs_tiled_kernel(problem):
+        return tiled.best_route(problem, gpu, config, limit, inf)
     if not size(problem.k):
         return untiled.best_route("general", problem, gpu, config, limit)
     best: Route | None = None
@@ -126,7 +138,13 @@ def _quickest(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route
 
 
 def _why_impossible(problem: Problem, gpu: Gpu, config: Config) -> str:
-    names = [family.name for family in families(problem, gpu)]
+    names = [*dict.fromkeys(family.name for family in families(problem, gpu))]
+    if needs_tiled_kernel(problem):
+        kind = "A grouped product" if problem.grouping else "A product with block scales"
+        if config == NO_CONFIG:
+            return f"{kind} on a GPU may have {limits.MAX_MODES} modes, 2^30 indices in M, N, K or L, and 2^30 tiles."
+        rule = f" Its tile has a multiple of {limits.RAGGED_STEP} along a kept ragged index, and its cluster 1."
+        return f"{kind} of these types takes {', '.join(names)}, but not {config}.{rule * bool(problem.grouping)}"
     if config.family == "streaming" and not config.shapes_tiles:
         return f"{config} cannot be followed: no streaming kernel suits these extents and strides."
     if names and config.family in (None, *names):

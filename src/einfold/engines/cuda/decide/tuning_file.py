@@ -38,6 +38,10 @@ class Key(NamedTuple):
         ]
         parts += f"sum {problem.accumulator}", f"scalar {problem.scalar}"
         parts += filter(None, (problem.activation, "tf32" * problem.tf32))
+        places = {mode.label: place for place, mode in enumerate(problem.m + problem.n + problem.k + problem.l)}
+        if grouping := problem.grouping:
+            parts.append(" ".join([f"groups {places[grouping.label]} by {places[grouping.by]}", *grouping.gathered]))
+        parts += sorted(f"{role} blocks {places[label]}:{length}" for role, label, length in problem.blocks)
         parts += [f"workspace {workspace_limit}"] * (workspace_limit is not None)
         return cls(gpu.name, "; ".join(parts))
 

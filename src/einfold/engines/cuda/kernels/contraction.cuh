@@ -8,10 +8,11 @@
 #pragma once
 #include "fma.cuh"
 #include "gather.cuh"
+#include "groups.cuh"
 #include "mma.cuh"
 #include "staged_c.cuh"
 #include "tma.cuh"
-#include "wgmma.cuh"
+#include "widening.cuh"
 
 namespace einfold {
 
@@ -20,6 +21,8 @@ template <class Scheduler, class Mainloop, class ProducerA, class ProducerB, cla
 struct Contraction {
   static constexpr bool MAY_PASS = REDUCTION != Reduction::none, IS_STOCK = REDUCTION == Reduction::stock;
   using Epilogue = einfold::Epilogue<Mainloop, Output, INPUTS, CHUNK, LINES_ARE_ROWS, MAY_PASS>;
+  using Scales = typename Mainloop::Scales;
+  static constexpr bool IS_GROUPED = Scheduler::RAGGED != Ragged::none;
   static constexpr bool GATHERS = ProducerA::GATHERS || ProducerB::GATHERS;
   // With four warpgroups a consumer gets 192 registers, and ptxas wants each instruction to fit in 128.
   // A mainloop that needs more makes do with three, one of them shared by the producers and the storers.
@@ -88,22 +91,29 @@ struct Contraction {
     return ptx::uniform(paired ? ptx::from_first_block(ticket) : *ticket);
   }
 
+  template <class... Producers> DEVICE static void produce(const Params& p, Producers... producers) {
+    if constexpr (same<Scales, NoScales>) fill_stages(p, producers...);
+    else fill_stages(p, producers..., typename Scales::Rows::Loader{p.mainloop.row_scales, p.tensors},
+                     typename Scales::Columns::Loader{p.mainloop.column_scales, p.tensors});
+  }
+
   // Fills the stages from both operands, or from one. Finding the first tile takes over a microsecond, so that comes
-  // before `start`, unless a ticket is to name the tile. No block is without one.
+  // before `start`, unless a ticket or a table is to name the tile. Otherwise no block is without one.
   //
   // The innermost loop is one warp's latency, which sets the pace of small stages. So a producer locates several
   // k-tiles at a time, and `seek` returns the end of them.
-  template <class... Producers> DEVICE static void produce(const Params& p, Producers... producers) {
+  template <class... Producers> DEVICE static void fill_stages(const Params& p, Producers... producers) {
+    constexpr bool STARTS_FIRST = REDUCTION == Reduction::serial || IS_GROUPED;
     Ring stages(p.stages);
-    bool has_started = REDUCTION == Reduction::serial;
+    bool has_started = STARTS_FIRST;
     u32 unit = has_started ? start(p) : p.scheduler.cluster.index();
-    p.scheduler.template for_each<REDUCTION>(unit, [&](const Work& work) {
+    p.scheduler.template for_each<REDUCTION>(unit, p.tensors.operands, [&](const auto& work) {
       (producers.begin(work, stages.phase), ...);
 #pragma unroll 1
       for (u32 k = work.first_k; k < work.end_k;) {
         u32 end = work.end_k;
-        ((end = lesser(end, producers.seek(k))), ...);
-        if (REDUCTION != Reduction::serial && !has_started) start(p);
+        ((end = lesser(end, producers.seek(work, k))), ...);
+        if (!STARTS_FIRST && !has_started) start(p);
         has_started = true;
 #pragma unroll 1
         for (; k < end; ++k, stages.advance()) {
@@ -121,13 +131,14 @@ struct Contraction {
     using Storer = typename Epilogue::template Storer<STORERS, LENDS>;
     using StorerWithC = Refiller<Epilogue, Storer, CHUNK, MAY_PASS, STORERS>;
     Either<Epilogue::STAGES_C, StorerWithC, Storer> storer(p.epilogue, p.tensors);
-    p.scheduler.template for_each<REDUCTION>(unit, [&](const Work& work) { storer.store(work); });
+    p.scheduler.template for_each<REDUCTION>(unit, p.tensors.operands, [&](const auto& work) { storer.store(work); });
     if constexpr (Epilogue::STAGES_C) storer.flush();
   }
 
   DEVICE static void consume(const Params& p, u32 warp) {
     u32 releases = CONSUMER_WARPS * Mainloop::RELEASES * p.scheduler.cluster.size();
-    init_ring(p.stages, ProducerA::arrivals(p.a) + ProducerB::arrivals(p.b), releases, warp, CONSUMER_WARPS);
+    u32 arrivals = ProducerA::arrivals(p.a) + ProducerB::arrivals(p.b) + Scales::ARRIVALS;
+    init_ring(p.stages, arrivals, releases, warp, CONSUMER_WARPS);
     u32 unit = start(p);
     ptx::grow_registers<CONSUMER_REGISTERS>();
     Ring stages(p.stages);
@@ -136,16 +147,18 @@ struct Contraction {
     constexpr int COUNT = sizeof(Accumulators<Mainloop>) / sizeof(Accumulator);
     u32 consumer = ptx::thread_index() % CONSUMERS;
     Reducer<REDUCTION, CONSUMERS, Accumulator, COUNT> reducer{p.tensors.operands, consumer, CONSUMERS};
-    auto add_up = [&](const Work& work, auto find_piece) {
+    auto add_up = [&](const auto& work, auto find_piece) {
       Accumulators<Mainloop> acc;
-      Mainloop::template run<GATHERS>(acc, p.mainloop, p.tensors, p.scheduler.cluster, work, stages, warp);
+      if (IS_GROUPED && work.end_k == 0) clear(acc);
+      else Mainloop::template run<GATHERS>(acc, p.mainloop, p.tensors, p.scheduler.cluster, work, stages, warp);
       if (p.epilogue.chunks.data_at == p.stages.data_at) ptx::sync_team<3, CONSUMERS>();  // the stages become chunks
       bool is_whole = IS_STOCK && !p.tensors.operands.counters;
-      if (is_whole || reducer.complete(reinterpret_cast<Accumulator(&)[COUNT]>(acc), find_piece())) stager.stage(acc);
+      auto& all = reinterpret_cast<Accumulator(&)[COUNT]>(acc);
+      if (is_whole || reducer.complete(all, find_piece())) stager.stage(acc, work);
       else stager.pass();
     };
     if constexpr (IS_STOCK) p.scheduler.for_each_finding_pieces_late(unit, add_up);
-    else p.scheduler.template for_each<REDUCTION>(unit, [&](const Work& work) {
+    else p.scheduler.template for_each<REDUCTION>(unit, p.tensors.operands, [&](const auto& work) {
       add_up(work, [&] { return work.piece; });
     });
   }

@@ -114,6 +114,11 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
   // The columns of a tile that the ring has space for.
   DEVICE static u32 columns_in(const Ring& chunks) { return lesser<u32>(chunks.place.buffers * CHUNK, COLUMNS); }
 
+  // A staged C runs ahead through the ring, so its tiles must all take as many chunks.
+  template <class Work> DEVICE static u32 staged_columns(const Work& work) {
+    return STAGES_C ? COLUMNS : work.columns(COLUMNS);
+  }
+
   // This flag lies in the padding after a chunk's first line.
   DEVICE static bool& is_blank(const Params& p, const Ring& chunks) {
     return *reinterpret_cast<bool*>(chunks.data() + layout_of(p).pitch - 1);
@@ -165,11 +170,11 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
       }
     }
 
-    DEVICE void stage(const Accumulators<Mainloop>& acc) {
-      with_fixed_layout(p, [&](auto layout) { stage<decltype(layout)>(acc); });
+    template <class Work> DEVICE void stage(const Accumulators<Mainloop>& acc, const Work& work) {
+      with_fixed_layout(p, [&](auto layout) { stage<decltype(layout)>(acc, staged_columns(work)); });
     }
 
-    template <class Layout> DEVICE void stage(const Accumulators<Mainloop>& acc) {
+    template <class Layout> DEVICE void stage(const Accumulators<Mainloop>& acc, u32 columns) {
       constexpr int BLOCKS = CHUNK / Mainloop::COLUMN_STEP, PAIRS = BLOCKS * ROW_BLOCKS * 2;
       constexpr int BATCH = lesser<int>(32 / sizeof(Staged), 8);  // ptxas would not move a read of C before a write
       const Affine* affines = reinterpret_cast<const Affine*>(broadcasts.data());
@@ -181,6 +186,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
       }
 #pragma unroll
       for (int chunk = 0; chunk < COLUMNS / CHUNK; ++chunk, chunks.advance()) {
+        if (chunk * CHUNK >= columns) break;
         open_chunk(false);
 #pragma unroll
         for (int j = 0; j < BLOCKS; ++j) {
@@ -269,37 +275,35 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
       return reinterpret_cast<i64*>(chunks.shared + p.tables_at) + BEFORE * (ROWS + COLUMNS);
     }
 
-    template <Role ROLE> DEVICE i64 locate(const Work& work) const {
+    template <Role ROLE, class Work> DEVICE i64 locate(const Work& work) const {
       if (work.m != tabled_m) {
         i64 offsets[ROWS_PER_THREAD];
-        tensors.space.locate<ROLE>(offsets, tensors.m, work.m, thread, THREADS);
+        work.template locate<ROLE, true>(offsets, tensors, thread, THREADS);
         for (int i = 0; i < ROWS_PER_THREAD; ++i)
           if (thread + i * THREADS < ROWS) table<ROLE>()[my_rows[i]] = offsets[i];
       }
       if (work.n != tabled_n) {
         i64 offsets[COLUMNS_PER_THREAD];
-        tensors.space.locate<ROLE>(offsets, tensors.n, work.n, thread, THREADS);
+        work.template locate<ROLE, false>(offsets, tensors, thread, THREADS);
         for (int i = 0; i < COLUMNS_PER_THREAD; ++i)
           if (u32 column = thread + i * THREADS; column < COLUMNS) table<ROLE>()[ROWS + column] = offsets[i];
       }
-      return tensors.origin<ROLE>(work.problem);
+      return work.template origin<ROLE>(tensors);
     }
 
-    template <bool OF_ROWS> DEVICE void fetch_broadcasts(const Work& work) const {
+    template <bool OF_ROWS, class Work> DEVICE void fetch_broadcasts(const Work& work) const {
       constexpr int COUNT = OF_ROWS ? ROWS_PER_THREAD : COLUMNS_PER_THREAD;
       Affine* affines = reinterpret_cast<Affine*>(broadcasts.data()) + (OF_ROWS ? 0 : ROWS);
       Output output(tensors.operands);
-      Group group = OF_ROWS ? tensors.m : tensors.n;
-      u32 tile = OF_ROWS ? work.m : work.n;
       Affine mine[COUNT];
       for (Affine& each : mine) each = {OF_ROWS ? output.alpha : convert<Scalar>(1), {}};
       for_each_input([&](auto role) {
         constexpr Role ROLE = decltype(role)::value;
         if (bool(p.varies_with_row >> ROLE & 1) != OF_ROWS) return;
-        i64 offsets[COUNT], batch = tensors.origin<ROLE>(work.problem);
-        tensors.space.locate<ROLE>(offsets, group, tile, thread, THREADS);
+        i64 offsets[COUNT], batch = work.template origin<ROLE>(tensors);
+        work.template locate<ROLE, OF_ROWS>(offsets, tensors, thread, THREADS);
         for (int i = 0; i < COUNT; ++i) {
-          Scalar x = exists(offsets[i]) ? output.template read<ROLE>(batch + offsets[i]) : Scalar{};
+          Scalar x = output.template read<ROLE, true>(batch + offsets[i]);
           if constexpr (ROLE == C) mine[i].addend = scale(output.beta, x);
           else mine[i].factor = times(mine[i].factor, x);
         }
@@ -309,7 +313,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
     }
 
     // The consumers have read the last tile's broadcasts, since they have staged all of it.
-    DEVICE void publish_broadcasts(const Work& work) const {
+    template <class Work> DEVICE void publish_broadcasts(const Work& work) const {
       if constexpr (HAS_BROADCASTS) {
         fetch_broadcasts<true>(work), fetch_broadcasts<false>(work);
         ptx::arrive(broadcasts.full());
@@ -333,7 +337,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
       });
     }
 
-    DEVICE void store(const Work& work) {
+    template <class Work> DEVICE void store(const Work& work) {
+      constexpr bool MAY_BE_NOWHERE = STORERS_FINISH && Work::RAGGED != Ragged::none;
       publish_broadcasts(work);
       ptx::sync_team<2, THREADS>();
       i64 origin[ROLES];
@@ -342,19 +347,21 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
         for_each_input([&](auto role) { origin[role.value] = locate<decltype(role)::value>(work); });
       tabled_m = work.m, tabled_n = work.n;
       ptx::sync_team<2, THREADS>();
-      if constexpr (STORERS_FINISH && READS<C>) prefetch<C>(origin[C], 0, COLUMNS);
+      if constexpr (STORERS_FINISH && READS<C>)
+        if (!MAY_BE_NOWHERE || exists(origin[C])) prefetch<C>(origin[C], 0, COLUMNS);
 #pragma unroll 1
-      for (u32 column = 0; column < COLUMNS; column += CHUNK, chunks.advance()) {
+      for (u32 column = 0; column < staged_columns(work); column += CHUNK, chunks.advance()) {
         chunks.wait_until_full();
         if (MAY_PASS && ptx::uniform(is_blank(p, chunks))) column = COLUMNS;
-        else drain(origin, column);
+        else drain<MAY_BE_NOWHERE>(origin, column);
         ptx::arrive(chunks.empty());
       }
     }
 
-    template <int WIDTH = lesser(WIDEST, 8)> DEVICE void drain(const i64 (&origin)[ROLES], u32 first_column) const {
+    template <bool MAY_BE_NOWHERE = false, int WIDTH = lesser(WIDEST, 8)>
+    DEVICE void drain(const i64 (&origin)[ROLES], u32 first_column) const {
       if constexpr (WIDTH > 1)
-        if (p.d.vector_width < WIDTH) return drain<WIDTH / 2>(origin, first_column);
+        if (p.d.vector_width < WIDTH) return drain<MAY_BE_NOWHERE, WIDTH / 2>(origin, first_column);
       using Stored = Raw<WIDTH * sizeof(ElementD)>;
       constexpr int BATCH = STORERS_FINISH ? 2 : sizeof(Stored) < 16 || Mainloop::COLUMNS > 192 ? 8 : 4;
       auto layout = layout_of(p);
@@ -392,7 +399,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
                   constexpr Role ROLE = decltype(role)::value;
                   at[ROLE] = origin[ROLE] + table<ROLE>()[along + place + v] + table<ROLE>()[across + line];
                 });
-                results.at[v] = output.finish(acc.at[v], at);
+                results.at[v] = output.template finish<MAY_BE_NOWHERE>(acc.at[v], at);
               }
               vectors[i] = bit_cast<Stored>(results);
             }

@@ -33,25 +33,26 @@ template <Role ROLE, class Tile_, class Source, int WIDTH_> struct Gather {
 
   DEVICE static void sync() { ptx::sync_team<1, WARPGROUP>(); }
 
-  DEVICE void begin(const Work& work, u32 phase) {
+  template <class Work> DEVICE void begin(const Work& work, u32 phase) {
     if constexpr (ROLE == B) is_resident |= p.resident & phase;
-    base = tensors.operands.address[ROLE] + tensors.origin<ROLE>(work.problem);
+    base = tensors.operands.address[ROLE] + work.template origin<ROLE>(tensors);
+    if constexpr (Work::RAGGED == Ragged::terms) first_tabled_k = NONE;
     u32 rows = ROLE == A ? work.m : work.n;
     if (rows == tabled_rows) return;
     tabled_rows = rows;
     i64 offsets[ROWS_PER_THREAD];
-    tensors.space.locate<ROLE>(offsets, ROLE == A ? tensors.m : tensors.n, rows, ptx::thread_index(), WARPGROUP);
+    work.template locate<ROLE, ROLE == A>(offsets, tensors, ptx::thread_index(), WARPGROUP);
     sync();
     for (int i = 0; i < ROWS_PER_THREAD; ++i)
       if (u32 row = ptx::thread_index() + i * WARPGROUP; row < ROWS) row_table[row] = offsets[i];
     sync();
   }
 
-  DEVICE u32 seek(u32 k) {
+  template <class Work> DEVICE u32 seek(const Work& work, u32 k) {
     if (k - first_tabled_k >= K_TILES_IN_TABLE) {
       first_tabled_k = k;
       u32 thread = ptx::thread_index();
-      i64 offset = tensors.space.offset<ROLE>(tensors.k, k + thread / DEPTH, thread % DEPTH);
+      i64 offset = work.template term<ROLE, DEPTH>(tensors, k + thread / DEPTH, thread % DEPTH);
       sync();
       k_table[thread] = offset;
       sync();
@@ -124,11 +125,11 @@ template <Role ROLE, class Tile, class Source, bool MAY_BE_TMA_> struct StockGat
   DEVICE static bool is_idle(const Params& p) { return MAY_BE_TMA && !p.width; }
   DEVICE static u32 arrivals(const Params& p) { return is_idle(p) ? 1 : WARPGROUP; }
 
-  DEVICE void begin(const Work& work, u32 phase) {
+  template <class Work> DEVICE void begin(const Work& work, u32 phase) {
     if (!is_idle(p)) Base::begin(work, phase);
   }
 
-  DEVICE u32 seek(u32 k) { return is_idle(p) ? ~0u : Base::seek(k); }
+  DEVICE u32 seek(const Work& work, u32 k) { return is_idle(p) ? ~0u : Base::seek(work, k); }
 
   DEVICE void load(char* stage, u64* full, u32 k) const {
     if (is_idle(p)) return;

@@ -34,10 +34,6 @@ struct Axis {
 // M, N, K or L. A tile of the group is a box over its axes, and the first axis runs fastest.
 struct Group { u32 first_axis, end_axis; };
 
-// The offset of a position past a ragged edge. Sums of offsets that include one or two stay recognisable.
-constexpr i64 NOWHERE = -(1ll << 61);
-DEVICE bool exists(i64 offset) { return i32(offset >> 32) > i32(NOWHERE >> 33); }
-
 template <int AXES, int CARRIES> struct IndexSpace {
   Axis axes[AXES];
   Carry carries[CARRIES];
@@ -76,9 +72,6 @@ struct Tensors {
   Operands operands;
   Group m, n, k, l;
   IndexSpace<12, 48> space;
-
-  // The byte offset at which one problem's part of a tensor starts.
-  template <Role ROLE> DEVICE i64 origin(u32 problem) const { return space.offset<ROLE>(l, problem, 0); }
 };
 
 }  // namespace einfold

@@ -16,6 +16,18 @@ namespace einfold {
 template <class Mainloop>
 using Accumulators = typename Mainloop::Accumulator[Mainloop::ROW_BLOCKS][Mainloop::COLUMN_BLOCKS][4];
 
+// A mainloop's `Scales`, unless they are BlockScales (block_scales.cuh).
+struct NoScales {
+  static constexpr int ARRIVALS = 0;
+
+  template <class Params> struct Factors {
+    static constexpr bool READS_LATE = false;
+
+    DEVICE Factors(const Params&, const char*, u32) {}
+    DEVICE float of(int, int) const { return 1; }
+  };
+};
+
 // A tile that the parameters say is K-major or MN-major.
 template <class KMajor_, class MnMajor_> struct EitherMajor {
   using KMajor = KMajor_;

@@ -7,10 +7,15 @@ namespace einfold {
 
 enum Role { A, B, C, D, SCALE_A, SCALE_B, ROLES };
 
+// The offset of a position past a ragged edge. Sums of offsets that include one or two stay recognisable.
+constexpr i64 NOWHERE = -(1ll << 61);
+DEVICE bool exists(i64 offset) { return i32(offset >> 32) > i32(NOWHERE >> 33); }
+
 struct Operands {
   char* address[ROLES];
-  char* partials;         // these two serve a Reduction
-  u32* counters;
+  // The first of each pair serves a Reduction, and the second a grouped product, which has none.
+  union { char* partials; const char* group_table; };
+  union { u32* counters; const char* rows; };
   const u32* gate;        // if there is one, the kernel runs only when it holds `gate_value`
   u64 alpha[2], beta[2];  // the bits of a Scalar
   u32 gate_value;
@@ -45,7 +50,8 @@ struct Output {
     memcpy(&beta, operands.beta, sizeof(Scalar));
   }
 
-  template <Role ROLE> DEVICE Scalar read(i64 offset) const {
+  template <Role ROLE, bool MAY_BE_NOWHERE = false> DEVICE Scalar read(i64 offset) const {
+    if (MAY_BE_NOWHERE && !exists(offset)) return {};
     return operands.read<ROLE, Element<ROLE>, Scalar>(offset);
   }
 
@@ -54,12 +60,13 @@ struct Output {
   }
 
   // `at` has the result's byte offset in each tensor.
-  template <class Accumulator> DEVICE ElementD finish(Accumulator sum, const i64 (&at)[ROLES]) const {
+  template <bool MAY_BE_NOWHERE = false, class Accumulator>
+  DEVICE ElementD finish(Accumulator sum, const i64 (&at)[ROLES]) const {
     Scalar factor = alpha;
-    if constexpr (present<ScaleA>) factor = times(factor, read<SCALE_A>(at[SCALE_A]));
-    if constexpr (present<ScaleB>) factor = times(factor, read<SCALE_B>(at[SCALE_B]));
+    if constexpr (present<ScaleA>) factor = times(factor, read<SCALE_A, MAY_BE_NOWHERE>(at[SCALE_A]));
+    if constexpr (present<ScaleB>) factor = times(factor, read<SCALE_B, MAY_BE_NOWHERE>(at[SCALE_B]));
     Scalar x = scale(factor, convert<Scalar>(sum));
-    if constexpr (READS_C) x = plus(x, scale(beta, read<C>(at[C])));
+    if constexpr (READS_C) x = plus(x, scale(beta, read<C, MAY_BE_NOWHERE>(at[C])));
     return convert<ElementD>(activated(x));
   }
 };

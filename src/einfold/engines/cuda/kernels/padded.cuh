@@ -25,6 +25,7 @@ struct WarpParams { u32 b_at; };
 // A stock kernel is short of registers, so Products may then take the stage's steps in a loop.
 template <class Products, class TileA, class TileB, int WARP_COLUMNS> struct WarpMainloop {
   using Params = ParamsFor<WarpParams, TileA>;
+  using Scales = NoScales;
   using Accumulator = typename Products::template Accumulator<typename TileA::Element, typename TileB::Element>;
   static constexpr int ROWS = TileA::ROWS, COLUMNS = TileB::ROWS, ROW_STEP = 16, COLUMN_STEP = 8 * WARP_COLUMNS;
   static constexpr int ROW_BLOCKS = ROWS * WARP_COLUMNS / 128, COLUMN_BLOCKS = COLUMNS / COLUMN_STEP;

@@ -275,6 +275,21 @@ template <class T> DEVICE Vector<T, 2> round_pair(float first, float second) {
   return bit_cast<Vector<T, 2>>(pair);
 }
 
+// Each of the selector's four low digits picks one of the eight bytes, which count from the low end of `low`.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+// These two are for Hopper. The first takes pairs of f16 or bf16, and the second gives a pair of f16.
+template <class T> DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  if constexpr (same<T, f16>) asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE u32 widen_e4m3_pair(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
 // Tensor cores
 
 // One warp's m16n8k8 product in f64. sm_80 has only m8n8k4, whose fragments are quarters of these.
@@ -328,6 +343,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
 // Keeps the compiler from moving a use of an accumulator across the wait for the wgmma that writes it.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 DEVICE void pin(i32& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+DEVICE void pin(u32& fragment) { asm volatile("" : "+r"(fragment)::"memory"); }
 
 // wgmma names each of its N / 2 accumulators, so each N needs its own text. Operands 0 to 2 are a, b and add.
 #define ACC(AS, j) AS(d[j][0]), AS(d[j][1]), AS(d[j][2]), AS(d[j][3])
@@ -369,33 +385,42 @@ struct FloatTail { static constexpr char TEXT[] = ", 1, 1"; };
 template <bool A_K_MAJOR, bool B_K_MAJOR> struct HalfTail {
   static constexpr char TEXT[] = {',', '1', ',', '1', ',', '1' - A_K_MAJOR, ',', '1' - B_K_MAJOR, 0};
 };
+template <bool B_K_MAJOR> struct RegisterTail {
+  static constexpr char TEXT[] = {',', '1', ',', '1', ',', '1' - B_K_MAJOR, 0};
+};
 
-#define WGMMA(N, HEAD_AT, TAIL_AT, AS)                                                                  \
+#define WGMMA(N, HEAD_AT, TAIL_AT, AS, A_AT, ...)                                                       \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N HEAD_AT \
-               " {" REGISTERS_##N "}, %0, %1, add" TAIL_AT "; }"                                        \
-               : "+l"(a), "+l"(b), "+r"(add), ACC_##N(AS) : "C"(Head<A, B>::TEXT), "C"(Tail::TEXT))
-#define WGMMA_OF_WIDTH(N, HEAD_AT, TAIL_AT)                                         \
-  template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Accumulator>    \
-  DEVICE void wgmma(Accumulator (&d)[N / 8][4], u64 a, u64 b, u32 add) {            \
-    using PlainTail = Either<same<Accumulator, float>, FloatTail, IntegerTail>;     \
-    using Tail = Either<sizeof(A) == 2, HalfTail<A_K_MAJOR, B_K_MAJOR>, PlainTail>; \
-    if constexpr (same<Accumulator, float>) WGMMA(N, HEAD_AT, TAIL_AT, "+f");       \
-    else WGMMA(N, HEAD_AT, TAIL_AT, "+r");                                          \
+               " {" REGISTERS_##N "}, " A_AT ", %1, add" TAIL_AT "; }"                                  \
+               : "+l"(a), "+l"(b), "+r"(add), ACC_##N(AS) : "C"(Head<A, B>::TEXT), __VA_ARGS__)
+#define WGMMA_OF_WIDTH(N, HEAD_AT, TAIL_AT, FRAGMENT_AT)                                             \
+  template <class A, class B, bool A_K_MAJOR, bool B_K_MAJOR, class Accumulator>                     \
+  DEVICE void wgmma(Accumulator (&d)[N / 8][4], u64 a, u64 b, u32 add) {                             \
+    using PlainTail = Either<same<Accumulator, float>, FloatTail, IntegerTail>;                      \
+    using Tail = Either<sizeof(A) == 2, HalfTail<A_K_MAJOR, B_K_MAJOR>, PlainTail>;                  \
+    if constexpr (same<Accumulator, float>) WGMMA(N, HEAD_AT, TAIL_AT, "+f", "%0", "C"(Tail::TEXT)); \
+    else WGMMA(N, HEAD_AT, TAIL_AT, "+r", "%0", "C"(Tail::TEXT));                                    \
+  }                                                                                                  \
+  template <class B, bool B_K_MAJOR, class A = B>                                                    \
+  DEVICE void wgmma_from_registers(float (&d)[N / 8][4], const u32 (&fragment)[4], u64 b, u32 add) { \
+    u64 a = 0;                                                                                       \
+    WGMMA(N, HEAD_AT, TAIL_AT, "+f", FRAGMENT_AT, "C"(RegisterTail<B_K_MAJOR>::TEXT),                \
+          "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]));                   \
   }
 
 // One warpgroup's product of 64 x N, over 32 bytes of K, of the matrices that descriptors `a` and `b` name.
-// It overwrites d unless `add`. Only 16-bit types may be MN-major.
-WGMMA_OF_WIDTH(8, "%7", "%8")
-WGMMA_OF_WIDTH(16, "%11", "%12")
-WGMMA_OF_WIDTH(24, "%15", "%16")
-WGMMA_OF_WIDTH(32, "%19", "%20")
-WGMMA_OF_WIDTH(48, "%27", "%28")
-WGMMA_OF_WIDTH(64, "%35", "%36")
-WGMMA_OF_WIDTH(96, "%51", "%52")
-WGMMA_OF_WIDTH(128, "%67", "%68")
-WGMMA_OF_WIDTH(160, "%83", "%84")
-WGMMA_OF_WIDTH(192, "%99", "%100")
-WGMMA_OF_WIDTH(224, "%115", "%116")
-WGMMA_OF_WIDTH(256, "%131", "%132")
+// It overwrites d unless `add`. Only 16-bit types may be MN-major, or have A in registers, laid out as mma.sync's.
+WGMMA_OF_WIDTH(8, "%7", "%8", "{%9,%10,%11,%12}")
+WGMMA_OF_WIDTH(16, "%11", "%12", "{%13,%14,%15,%16}")
+WGMMA_OF_WIDTH(24, "%15", "%16", "{%17,%18,%19,%20}")
+WGMMA_OF_WIDTH(32, "%19", "%20", "{%21,%22,%23,%24}")
+WGMMA_OF_WIDTH(48, "%27", "%28", "{%29,%30,%31,%32}")
+WGMMA_OF_WIDTH(64, "%35", "%36", "{%37,%38,%39,%40}")
+WGMMA_OF_WIDTH(96, "%51", "%52", "{%53,%54,%55,%56}")
+WGMMA_OF_WIDTH(128, "%67", "%68", "{%69,%70,%71,%72}")
+WGMMA_OF_WIDTH(160, "%83", "%84", "{%85,%86,%87,%88}")
+WGMMA_OF_WIDTH(192, "%99", "%100", "{%101,%102,%103,%104}")
+WGMMA_OF_WIDTH(224, "%115", "%116", "{%117,%118,%119,%120}")
+WGMMA_OF_WIDTH(256, "%131", "%132", "{%133,%134,%135,%136}")
 
 }  // namespace einfold::ptx

@@ -2,7 +2,7 @@
 //
 // A scheduler is the tiled kernel's first template argument, and a member of its parameters. It has a `cluster`, and
 //
-//   template <Reduction, class Visit> void for_each(u32 first_unit, Visit visit) const;
+//   template <Reduction, class Visit> void for_each(u32 first_unit, const Operands&, Visit visit) const;
 //
 // which visits each Work of this block. Every warp calls it, so it must give them all the same sequence.
 // A stock kernel also needs `for_each_finding_pieces_late`.
@@ -12,10 +12,32 @@
 
 namespace einfold {
 
+// Which of a kernel's modes comes in runs of unequal length: see groups.cuh.
+enum class Ragged { none, columns, terms };
+constexpr int RAGGED_STEP = 32;  // ragged columns are loaded and multiplied in multiples of this
+
 // A part of K of one tile of one problem. The problems of a dense contraction are the indices of L.
 struct Work {
+  static constexpr Ragged RAGGED = Ragged::none;
+
   u32 m, n, problem, first_k, end_k;  // all but the problem count tiles
   Piece piece;
+
+  // An element's byte offset in a tensor is the sum of the problem's origin and those of its row, column and term.
+  template <Role ROLE> DEVICE i64 origin(const Tensors& tensors) const {
+    return tensors.space.offset<ROLE>(tensors.l, problem, 0);
+  }
+
+  template <Role ROLE, bool OF_ROWS, int COUNT>
+  DEVICE void locate(i64 (&offsets)[COUNT], const Tensors& tensors, u32 position, u32 step) const {
+    tensors.space.locate<ROLE>(offsets, OF_ROWS ? tensors.m : tensors.n, OF_ROWS ? m : n, position, step);
+  }
+
+  template <Role ROLE, int DEPTH> DEVICE i64 term(const Tensors& tensors, u32 k, u32 position) const {
+    return tensors.space.offset<ROLE>(tensors.k, k, position);
+  }
+
+  DEVICE u32 columns(u32 in_tile) const { return in_tile; }  // after these, none exists
 };
 
 // The one or two blocks, along M or N, that share their loads.
@@ -47,6 +69,8 @@ struct Rasterisation {
 // are laid end to end and cut into shares, one to a unit. For split-K a group is one tile. For stream-K it is
 // several, so a share may end one tile and begin the next.
 struct DenseScheduler {
+  static constexpr Ragged RAGGED = Ragged::none;
+
   Cluster cluster;
   Rasterisation raster;
   u32 units, whole_tiles, tiles_per_group, shares_per_group;
@@ -62,7 +86,7 @@ struct DenseScheduler {
     return k < long_shares * long_share.value ? long_share.quotient(k) : short_share.quotient(k - long_shares);
   }
 
-  template <Reduction REDUCTION, class Visit> DEVICE void for_each(u32 unit, Visit visit) const {
+  template <Reduction REDUCTION, class Visit> DEVICE void for_each(u32 unit, const Operands&, Visit visit) const {
     constexpr bool ONE_UNIT_EACH = REDUCTION == Reduction::serial;
     constexpr bool IN_PIECES = REDUCTION == Reduction::stream || REDUCTION == Reduction::stock;
 #pragma unroll 1

@@ -22,7 +22,7 @@ template <class Epilogue, class Storer, int CHUNK, bool MAY_PASS, int THREADS> s
   DEVICE static void sync() { ptx::sync_team<2, THREADS>(); }
 
   // Drains what is left of the tile before, and all of this one but what the ring can hold.
-  DEVICE void store(const Work& work) {
+  template <class Work> DEVICE void store(const Work& work) {
     bool is_first = storer.tabled_m == ~0u;
     u32 lead = Epilogue::columns_in(storer.chunks);
     sync();
@@ -51,7 +51,7 @@ template <class Epilogue, class Storer, int CHUNK, bool MAY_PASS, int THREADS> s
     }
   }
 
-  DEVICE void turn_to(const Work& work) {
+  template <class Work> DEVICE void turn_to(const Work& work) {
     storer.template prefetch<C>(origin[C], Epilogue::columns_in(storer.chunks), COLUMNS);
     storer.publish_broadcasts(work);
     origin[D] = storer.template locate<D>(work);

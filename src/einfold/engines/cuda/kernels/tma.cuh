@@ -32,7 +32,7 @@ template <bool HOLDS_CORNER> struct TmaProducer {
   static constexpr u32 NEVER = 1u << 31;
 
   const Params& p;
-  bool drives = ptx::warp_index() == p.role, leads = ptx::thread_index() == p.role * WARP;
+  bool drives = ptx::warp_index() == p.role, leads = ptx::thread_index() == p.role * WARP, is_needed = true;
   u32 tile_bytes = p.tile_bytes, shared_at, k_ahead, my_k = NEVER;
   const Box* box;
   i32 box_at[5], tile_at[5], at[5];
@@ -57,17 +57,25 @@ template <bool HOLDS_CORNER> struct TmaProducer {
     }
   }
 
-  DEVICE void begin(const Work& work, u32 phase) {
+  template <class Work> DEVICE void begin(const Work& work, u32 phase) {
     if (!drives) return;
     if (p.resident & phase) tile_bytes = 0, k_ahead = NEVER;
     for (int d = 0; d < 5; ++d) tile_at[d] = HOLDS_CORNER ? box_at[d] : box->at[d];
     move(tile_at, 0, p.row_moves_end, p.role == A ? work.m : work.n);
     move(tile_at, p.k_moves_end, p.l_moves_end, work.problem);
+    // A ragged mode is the map's second dimension. If it is kept, B has no moves along it, and a box for each step.
+    if constexpr (Work::RAGGED == Ragged::terms) tile_at[1] -= work.lead, tile_at[4] += work.first * work.p.tma_step[p.role];
+    if constexpr (Work::RAGGED == Ragged::columns)
+      if (p.role == B) {
+        u32 steps = ceil_div(work.count, RAGGED_STEP);
+        is_needed = tile_at[1] < steps * RAGGED_STEP;
+        tile_at[1] += work.first, tile_bytes = steps * p.tile_bytes;
+      }
   }
 
-  DEVICE u32 seek(u32 k) {
+  DEVICE u32 seek(const Work&, u32 k) {
     if (drives) {
-      my_k = k + k_ahead;
+      my_k = is_needed ? k + k_ahead : NEVER;
       for (int d = 0; d < 5; ++d) at[d] = tile_at[d];
       move(at, p.row_moves_end, p.k_moves_end, my_k);
     }

@@ -1,6 +1,6 @@
 // The mainloops for Hopper's tensor cores: two warpgroups multiply straight from shared memory.
 #pragma once
-#include "mainloop.cuh"
+#include "block_scales.cuh"
 
 namespace einfold {
 
@@ -36,12 +36,17 @@ struct Matrix {
 
 struct WgmmaParams { Matrix a, b; };
 
-// What the two mainloops share.
-template <class TileA, class TileB> struct WarpgroupProducts {
-  using Params = ParamsFor<WgmmaParams, TileA>;
+template <int BLOCKS, class Accumulator, int ALL> DEVICE auto& first_blocks(Accumulator (&blocks)[ALL][4]) {
+  return reinterpret_cast<Accumulator(&)[BLOCKS][4]>(blocks);
+}
+
+// What the mainloops share.
+template <class TileA, class TileB, class Scales_ = NoScales> struct WarpgroupProducts {
+  using Scales = Scales_;
+  using Params = Either<same<Scales, NoScales>, ParamsFor<WgmmaParams, TileA>, WithScales<WgmmaParams>>;
   static constexpr int ROWS = TileA::ROWS, COLUMNS = TileB::ROWS, ROW_STEP = 64, COLUMN_STEP = 8;
   static constexpr int ROW_BLOCKS = ROWS / 128, COLUMN_BLOCKS = COLUMNS / 8, RELEASES = 1;
-  static constexpr int STEPS = TileA::DEPTH * sizeof(typename TileA::Element) / 32;
+  static constexpr int STEPS = TileB::DEPTH * sizeof(typename TileB::Element) / 32;
 
   DEVICE static u32 first_row(u32 warp) { return warp / 4 * (ROWS / 2) + warp % 4 * 16; }
   DEVICE static u32 first_column(u32) { return 0; }
@@ -67,6 +72,43 @@ template <class TileA, class TileB> struct WarpgroupProducts {
     ptx::wgmma<typename TileA::Element, typename TileB::Element, A_K_MAJOR, B_K_MAJOR>(
         d, p.a.descriptor(step, a), p.b.descriptor(step, b), add);
   }
+
+  // Visits the number of blocks of columns to multiply. Each width of a ragged tile has its own copy of the visitor.
+  template <int WIDTH = COLUMNS, class Work, class Visit> DEVICE static void with_blocks(const Work& work, Visit visit) {
+    if constexpr (Work::RAGGED == Ragged::columns && WIDTH > RAGGED_STEP)
+      if (work.count <= WIDTH - RAGGED_STEP) return with_blocks<WIDTH - RAGGED_STEP>(work, visit);
+    visit(Constant<WIDTH / 8>{});
+  }
+
+  template <class Accumulators> DEVICE static void pin(Accumulators& acc) {
+#pragma unroll
+    for (auto& blocks : acc) for_each_accumulator<COLUMN_BLOCKS>([&](int j, int v) { ptx::pin(blocks[j][v]); });
+  }
+
+  // Older compilers run the wgmmas one at a time if accumulators start out undefined.
+  template <class Accumulators> DEVICE static void define(Accumulators& acc) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+    clear(acc), pin(acc);
+#endif
+  }
+
+  // Adds one stage's products, which `multiply` starts, to row of blocks i. After the last row it frees the stage.
+  template <int BLOCKS, class Accumulator, class Multiply>
+  DEVICE static void promote(Accumulator (&acc)[COLUMN_BLOCKS][4], const Params& p, const Cluster& cluster,
+                             const Ring& stages, u32 warp, int i, Multiply multiply) {
+    constexpr int PARTS = is_complex<Accumulator> ? 2 : 1;
+    typename Scales::template Factors<Params> factors(p, stages.data(), first_row(warp) + i * ROW_STEP);
+    float partial[BLOCKS * PARTS][4];
+    multiply(partial);
+    ptx::wgmma_wait<0>();
+    if (i == ROW_BLOCKS - 1 && !factors.READS_LATE) release(stages.empty(), cluster);
+    for_each_accumulator<BLOCKS * PARTS>([&](int j, int v) { ptx::pin(partial[j][v]); });
+    for_each_accumulator<BLOCKS>([&](int j, int v) {
+      if constexpr (PARTS == 2) acc[j][v] = plus(acc[j][v], {partial[j][v], partial[BLOCKS + j][v]});
+      else acc[j][v] += partial[j][v] * factors.of(j, v);
+    });
+    if (i == ROW_BLOCKS - 1 && factors.READS_LATE) ptx::sync_warp(), release(stages.empty(), cluster);
+  }
 };
 
 // All of K is summed in the tensor cores.
@@ -75,56 +117,54 @@ template <class Sum_, class TileA, class TileB> struct Wgmma : WarpgroupProducts
   using Accumulator = Sum_;
   static constexpr int ACC_REGISTERS = Base::ROW_BLOCKS * Base::COLUMN_BLOCKS * 4;
 
-  template <bool GATHERED, class Accumulators>
+  template <bool GATHERED, class Accumulators, class Work>
   DEVICE static void run(Accumulators& acc, const typename Base::Params& p, const Tensors&, const Cluster& cluster,
                          const Work& work, Ring& stages, u32 warp) {
     u32 my_rows = warp / 4 * Base::ROW_BLOCKS * p.a.next_64_rows;
-#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
-    clear(acc), pin(acc);  // these compilers run the wgmmas one at a time if accumulators start out undefined
-#endif
+    Base::define(acc);
     with_layouts<TileA, TileB>(p, [&](auto a, auto b) {
-      // No work is empty. With ways round several loops, ptxas would run the wgmmas one at a time.
-      if (is_either_major<TileA> && work.first_k >= work.end_k) __builtin_unreachable();
+      Base::with_blocks(work, [&](auto blocks) {
+        // No work is empty. With ways round several loops, ptxas would run the wgmmas one at a time.
+        constexpr bool HAS_SEVERAL = is_either_major<TileA> || Work::RAGGED != Ragged::none;
+        if (HAS_SEVERAL && work.first_k >= work.end_k) __builtin_unreachable();
 #pragma unroll 1
-      for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
-        u32 stage = Base::template acquire<GATHERED>(stages);
-        ptx::wgmma_fence();
+        for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
+          u32 stage = Base::template acquire<GATHERED>(stages);
+          ptx::wgmma_fence();
 #pragma unroll
-        for (int step = 0; step < Base::STEPS; ++step)
+          for (int step = 0; step < Base::STEPS; ++step)
 #pragma unroll
-          for (int i = 0; i < Base::ROW_BLOCKS; ++i)
-            Base::template multiply<decltype(a)::K_MAJOR, decltype(b)::K_MAJOR>(
-                acc[i], p, stage + my_rows + i * p.a.next_64_rows, stage, step, step || k != work.first_k);
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<1>();
-        if (k != work.first_k) Base::release(stages.previous_empty(), cluster);
-      }
-      ptx::wgmma_wait<0>();
+            for (int i = 0; i < Base::ROW_BLOCKS; ++i)
+              Base::template multiply<decltype(a)::K_MAJOR, decltype(b)::K_MAJOR>(
+                  first_blocks<decltype(blocks)::value>(acc[i]), p, stage + my_rows + i * p.a.next_64_rows, stage, step,
+                  step || k != work.first_k);
+          ptx::wgmma_commit();
+          ptx::wgmma_wait<1>();
+          if (k != work.first_k) Base::release(stages.previous_empty(), cluster);
+        }
+        ptx::wgmma_wait<0>();
+      });
     });
     Base::release(stages.previous_empty(), cluster);
-    pin(acc);
-  }
-
-  template <class Accumulators> DEVICE static void pin(Accumulators& acc) {
-#pragma unroll
-    for (auto& blocks : acc) for_each_accumulator<Base::COLUMN_BLOCKS>([&](int j, int v) { ptx::pin(blocks[j][v]); });
+    Base::pin(acc);
   }
 };
 
 // Tensor cores truncate as they add, and keep only some 14 bits for fp8. Here they sum one stage at a time, and
-// ordinary cores add the stages up while the other warpgroup has the tensor cores.
+// ordinary cores add the stages up, times any block scales, while the other warpgroup has the tensor cores.
 //
 // With three PIECES, the operands are f32 or c64 split into planes of bf16 (see `Pieces` in pack.cuh).
 // A complex product is [re | im] = a.re [b.re | b.im] + a.im [-b.im | b.re]: one wgmma spans two planes of B.
-template <class Sum_, class TileA, class TileB, int PIECES> struct PromotingWgmma : WarpgroupProducts<TileA, TileB> {
-  using Base = WarpgroupProducts<TileA, TileB>;
+template <class Sum_, class TileA, class TileB, int PIECES, class Scales_ = NoScales>
+struct PromotingWgmma : WarpgroupProducts<TileA, TileB, Scales_> {
+  using Base = WarpgroupProducts<TileA, TileB, Scales_>;
   using Accumulator = Sum_;
-  static constexpr int PARTS = is_complex<Accumulator> ? 2 : 1, BLOCKS = Base::COLUMN_BLOCKS;
-  static constexpr int ACC_REGISTERS = (Base::ROW_BLOCKS + 1) * BLOCKS * PARTS * 4;
+  static constexpr int PARTS = is_complex<Accumulator> ? 2 : 1;
+  static constexpr int ACC_REGISTERS = (Base::ROW_BLOCKS + 1) * Base::COLUMN_BLOCKS * PARTS * 4;
 
   // The smallest products come first, so that what is truncated from them is far below the result's last place.
-  template <bool A_K_MAJOR, bool B_K_MAJOR>
-  DEVICE static void multiply_pieces(float (&partial)[BLOCKS * PARTS][4], const WgmmaParams& p, u32 a, u32 b) {
+  template <bool A_K_MAJOR, bool B_K_MAJOR, class Blocks>
+  DEVICE static void multiply_pieces(Blocks& partial, const WgmmaParams& p, u32 a, u32 b) {
     bool add = false;
 #pragma unroll
     for (int order = PIECES - 1; order >= 0; --order)
@@ -138,31 +178,26 @@ template <class Sum_, class TileA, class TileB, int PIECES> struct PromotingWgmm
         }
   }
 
-  template <bool GATHERED, class Accumulators>
+  template <bool GATHERED, class Accumulators, class Work>
   DEVICE static void run(Accumulators& acc, const typename Base::Params& p, const Tensors&, const Cluster& cluster,
                          const Work& work, Ring& stages, u32 warp) {
     u32 my_rows = warp / 4 * Base::ROW_BLOCKS * p.a.next_64_rows;
     clear(acc);
     with_layouts<TileA, TileB>(p, [&](auto a, auto b) {
+      Base::with_blocks(work, [&](auto blocks) {
 #pragma unroll 1
-      for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
-        u32 stage = Base::template acquire<GATHERED>(stages);
+        for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
+          u32 stage = Base::template acquire<GATHERED>(stages);
 #pragma unroll
-        for (int i = 0; i < Base::ROW_BLOCKS; ++i) {
-          float partial[BLOCKS * PARTS][4];
-          ptx::wgmma_fence();
-          multiply_pieces<decltype(a)::K_MAJOR, decltype(b)::K_MAJOR>(
-              partial, p, stage + my_rows + i * p.a.next_64_rows, stage);
-          ptx::wgmma_commit();
-          ptx::wgmma_wait<0>();
-          if (i == Base::ROW_BLOCKS - 1) Base::release(stages.empty(), cluster);
-          for_each_accumulator<BLOCKS * PARTS>([&](int j, int v) { ptx::pin(partial[j][v]); });
-          for_each_accumulator<BLOCKS>([&](int j, int v) {
-            if constexpr (PARTS == 2) acc[i][j][v] = plus(acc[i][j][v], {partial[j][v], partial[BLOCKS + j][v]});
-            else acc[i][j][v] += partial[j][v];
-          });
+          for (int i = 0; i < Base::ROW_BLOCKS; ++i)
+            Base::template promote<decltype(blocks)::value>(acc[i], p, cluster, stages, warp, i, [&](auto& partial) {
+              ptx::wgmma_fence();
+              multiply_pieces<decltype(a)::K_MAJOR, decltype(b)::K_MAJOR>(
+                  partial, p, stage + my_rows + i * p.a.next_64_rows, stage);
+              ptx::wgmma_commit();
+            });
         }
-      }
+      });
     });
   }
 };

@@ -13,6 +13,9 @@ MAP_ALIGNMENT = 64
 # The addresses that a kernel is given, in the order of `Operands`.
 Pointer = Role | Literal["partials", "counters", "gate"]
 POINTERS: tuple[Pointer, ...] = (*ROLES, "partials", "counters", "gate")
+# A grouped product has no reduction, and its table and rows take those places.
+GROUP_TABLE: Pointer = "partials"
+ROWS: Pointer = "counters"
 
 
 class Kernel(NamedTuple):
@@ -52,7 +55,7 @@ class Source(NamedTuple):
 class Place(NamedTuple):
     """Where a launch finds a tensor: so many bytes from one of the call's addresses."""
 
-    base: Role | Literal["workspace"]
+    base: Role | Literal["workspace", "runs", "rows"]
     offset: int = 0
 
 
@@ -81,6 +84,13 @@ class TensorMap:
     element_size: int = 2  # 1 or 2 is copied as it is; 4 is an f32 that TMA rounds to TF32
 
 
+class GivenEnds(NamedTuple):
+    """Where the parameters hold the ends that the host has, as uint32, and how many."""
+
+    params_offset: int
+    groups: int
+
+
 @quick_dataclass
 class Launch:
     """One kernel launch. `params` starts with an `Operands`, which the launcher fills in for each call."""
@@ -96,6 +106,7 @@ class Launch:
     cluster: int = 1
     maps: tuple[TensorMap, ...] = ()
     gate_value: int = 0  # if it has a gate, the kernel does nothing unless the gate holds this
+    given_ends: GivenEnds | None = None
 
     def behind(self, gate: Place, value: int) -> "Launch":
         """The launch that runs only if the gate holds this value."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 
 from einfold.core import debug
 from einfold.core.dtypes import DType
-from einfold.engines.protocol import ADDRESS_TABLE, WORKSPACE, Addresses, Launcher, Schedule
+from einfold.engines.protocol import ADDRESS_TABLE, GROUPING_TABLE, WORKSPACE, Addresses, Launcher, Schedule
 
 from .launch import MAP_ALIGNMENT, POINTERS, Launch, Memset, Pass, Place, Source, TensorMap
 
@@ -19,7 +20,8 @@ _ADDRESSES, _SCALARS = struct.Struct(f"{len(POINTERS)}Q"), struct.Struct("16s16s
 _SCALAR_FORMATS = {"bool": "?", "float32": "f", "float64": "d", "complex64": "2f", "complex128": "2d"}
 # Each place's index in a call's addresses. A 0 follows them, for the pointers that a launch has no use for.
 _INDICES: dict[Place | None, int] = {place: index for index, place in enumerate([*map(Place, ADDRESS_TABLE), None])}
-_NO_POINTERS = dict.fromkeys(POINTERS, _INDICES[None])
+_GROUPED_INDICES = {place: index for index, place in enumerate([*map(Place, ADDRESS_TABLE + GROUPING_TABLE), None])}
+_RUNS = Place("runs")
 _picker = lru_cache(256)(itemgetter)
 
 # Lists the kernels that later calls will probably need. It is told whether this is the process's first compile.
@@ -88,13 +90,15 @@ class KernelLauncher:
 
     def _new_submitters(self) -> tuple[tuple[int, ...], list[Launcher]]:
         """And first the offsets in the workspace whose addresses they expect after those of `_INDICES`."""
-        indices, follows = _INDICES.copy(), False
+        is_grouped = isinstance(first := self._passes[0], Launch) and first.places.get("a") == _RUNS
+        indices, follows = (_GROUPED_INDICES if is_grouped else _INDICES).copy(), False
         submitters: list[Launcher] = []
         for each in self._passes:
             if isinstance(each, Memset):
                 submitters.append(partial(_clear, self._device, each))
             else:
-                submitters.append(_ParamsCopy(each, self._device, indices, follows).submit)
+                kind = _ParamsCopyWithEnds if each.given_ends else _ParamsCopy
+                submitters.append(kind(each, self._device, indices, follows).submit)
             follows = isinstance(each, Launch)
         offsets = [place.offset for place in indices if place and place.base == "workspace" and place.offset]
         return tuple(offsets), submitters
@@ -116,7 +120,7 @@ class _ParamsCopy:
         buffer = self._buffer = bytearray(len(launch.params) + MAP_ALIGNMENT)
         start = self._start = -(address := ctypes.addressof(ctypes.c_char.from_buffer(buffer))) % MAP_ALIGNMENT
         buffer[start : start + len(launch.params)], self._at = launch.params, address + start
-        own = _NO_POINTERS.copy()
+        own = dict.fromkeys(POINTERS, indices[None])
         for pointer, place in launch.places.items():
             own[pointer] = indices.setdefault(place, len(indices))
         self._own = _picker(*own.values())
@@ -156,6 +160,17 @@ class _ParamsCopy:
             alpha, beta = 1, 0
         bits = _scalar_bits(alpha, launch.scalar), _scalar_bits(beta, launch.scalar)
         _SCALARS.pack_into(self._buffer, self._start + _ADDRESSES.size, *bits, launch.gate_value)
+
+
+class _ParamsCopyWithEnds(_ParamsCopy):
+    """The host's ends travel in the parameters, so the host does not wait, and a CUDA graph keeps their values."""
+
+    def submit(self, addresses: Addresses, alpha: complex, beta: complex, stream: int) -> None:
+        assert self._launch.given_ends
+        offset, groups = self._launch.given_ends
+        ends, at = ctypes.string_at(addresses[_GROUPED_INDICES[_RUNS]], 8 * groups), self._start + offset
+        self._buffer[at : at + 4 * groups] = array("I", ends)[::2]  # the low halves
+        super().submit(addresses, alpha, beta, stream)
 
 
 def _scalar_bits(value: complex, dtype: DType) -> bytes:

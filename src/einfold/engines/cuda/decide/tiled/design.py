@@ -13,6 +13,8 @@ from einfold.engines.cuda.decide.choice import Axes, Choice
 from einfold.engines.cuda.decide.split_k import Split
 from einfold.engines.cuda.gpu import VECTOR_BYTES, Gpu
 
+from . import groups
+from .block_scales import SCALE_BYTES, SideScale, side_scales
 from .loads_and_stores import Producer, Store, fitted_producer, fitted_store
 from .mainloops import Family, Tile
 from .packing import WORKSPACE_ALIGNMENT
@@ -34,7 +36,7 @@ def may_gather(family: Family, tile: Tile) -> bool:
 
 def b_can_be_resident(n: Tiling, l: Tiling, split: Split) -> bool:
     """Whether every tile of D needs the same tiles of B. Fetching them again would crowd a few lines of L2."""
-    return n.tiles == l.tiles == 1 and not split.reduction
+    return n.tiles == l.tiles == 1 and not (split.reduction or split.problem.grouping)
 
 
 @dataclass(slots=True)  # the search makes many, and a frozen one is slow to make
@@ -68,10 +70,29 @@ class Dataflow:
         problem = self.problem
         return self.m.axes_among(problem.m), self.n.axes_among(problem.n), self.k.axes_among(problem.k)
 
+    @property
+    def scales(self) -> tuple[SideScale, ...]:
+        """Of the rows and of the columns, if any vary along K."""
+        return side_scales(self.problem, self.swapped, self.m, self.n) if self.family.is_scaled else ()
+
+    def may_form(self, cluster: tuple[int, int]) -> bool:
+        """Never along ragged columns. In a ragged sum, a tile past the last of several modes could read anywhere."""
+        if not self.problem.grouping or cluster == (1, 1):
+            return True
+        if not groups.is_summed(self.problem):
+            return cluster[1] == 1
+        paired = self.m if cluster[0] > 1 else self.n
+        return paired.tiles % 2 == 0 or paired.changing_modes == 1
+
     def unsplit(self, cluster: tuple[int, int]) -> Split:
-        m, n, (along_m, along_n) = self.m, self.n, cluster
-        tiles = ceil_div(m.tiles, along_m) * ceil_div(n.tiles, along_n) * self.l.tiles
-        sizes = tiles, self.k.tiles, m.size * n.size, along_m * along_n
+        """Of a grouped product, it has only the tiles and k-tiles that even runs would make."""
+        m, n, (along_m, along_n), n_tiles, k_tiles = self.m, self.n, cluster, self.n.tiles, self.k.tiles
+        if self.problem.grouping and groups.is_summed(self.problem):
+            k_tiles = ceil_div(k_tiles, groups.group_count(self.problem))
+        elif self.problem.grouping:
+            n_tiles = ceil_div(n_tiles, groups.group_count(self.problem))
+        tiles = ceil_div(m.tiles, along_m) * ceil_div(n_tiles, along_n) * self.l.tiles
+        sizes = tiles, k_tiles, m.size * n.size, along_m * along_n
         return Split(self.problem, self.gpu, self.family.accumulator, *sizes)
 
     def design(
@@ -80,10 +101,14 @@ class Dataflow:
         """None if it does not fit in shared memory. See `allocate` for the last two."""
         a, b, store, accumulator = self.a.load, self.b.load, self.store, self.family.accumulator
         is_partial, overlays = split.reduction == "parallel", split.has_a_cluster_for_each_piece
+        overlays, scale_bytes = (
+            overlays and not self.problem.grouping,
+            sum([s.count for s in self.scales]) * SCALE_BYTES,
+        )
         epilogue = Epilogue("none", accumulator.size) if is_partial else Epilogue.of(self.problem, accumulator)
         gathers, through_l1 = (not a.boxes, not b.boxes), min(a.vector_bytes, b.vector_bytes) < VECTOR_BYTES
         lines = store.lines_are_rows, store.run_positions
-        needs = Footprint(a.tile, b.tile, gathers, through_l1, *lines, epilogue, overlays, self.is_stock)
+        needs = Footprint(a.tile, b.tile, gathers, through_l1, *lines, epilogue, overlays, self.is_stock, scale_bytes)
         if not (shared := allocate(self.family, self.gpu.shared_memory, needs, stages, may_fill or self.is_stock)):
             return None
         if not (stages or shared.overlays) and b_can_be_resident(self.n, self.l, split):
@@ -136,6 +161,22 @@ class Design(Dataflow):
         return max(1, min(rows, wanted, limits.MAX_INDEX // columns))
 
     @property
+    def units_per_run(self) -> int:
+        """Of a grouped product: the clusters that each run in its table takes."""
+        (rows, columns), batch = self.grid, self.l.tiles // groups.group_count(self.problem)
+        return rows * batch * (columns if groups.is_summed(self.problem) else 1)
+
+    @property
+    def most_units(self) -> int:
+        if not self.problem.grouping:
+            return self.split.units
+        return self.units_per_run * groups.most_runs(self.problem, self.n.size)
+
+    @property
+    def fits_indices(self) -> bool:
+        return self.split.fits_indices and max(self.most_units, self.k.tiles) <= limits.MAX_INDEX // 2
+
+    @property
     def b_is_resident(self) -> bool:
         return b_can_be_resident(self.n, self.l, self.split) and self.shared.stages % self.k.tiles == 0
 
@@ -151,6 +192,8 @@ class Design(Dataflow):
 
     @property
     def workspace_size(self) -> int:
+        if self.problem.grouping:
+            return groups.table_bytes(self.problem, self.n.size)
         return self.workspace_offsets[2] + self.split.bytes
 
     def choice(self, axes: tuple[Axes, Axes, Axes], copies_result: bool) -> Choice:
@@ -169,4 +212,5 @@ class Design(Dataflow):
             (*swap_if(axes, swapped), axes[2]),
             self.raster_height,
             stock=self.is_stock,
+            widens=self.family.widens,
         )

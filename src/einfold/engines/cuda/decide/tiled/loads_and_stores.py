@@ -8,8 +8,9 @@ from einfold.core import dtypes
 from einfold.core.dtypes import DType
 from einfold.core.problem import Mode, Problem, Role, by_stride, size
 from einfold.engines.cuda.gpu import LINE_BYTES, PAGE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Rates
-from einfold.engines.cuda.limits import MAX_ROW_DIGITS
+from einfold.engines.cuda.limits import MAX_INDEX, MAX_ROW_DIGITS
 
+from .groups import is_summed
 from .mainloops import TF32, Family, Form, SharedTile
 from .packing import MOST_ELEMENTS, Packing, copy_seconds
 from .tiling import Tiling, contiguous_prefix
@@ -247,6 +248,8 @@ def has_whole_vectors(problem: Problem, role: Role) -> bool:
 def _has_tma_elements(problem: Problem, family: Family, role: Role) -> bool:
     element, dtype = getattr(problem, role), family.form(role).dtype
     stored = dtypes.float32 if dtype == TF32 else dtype
+    if problem.grouping and role in problem.grouping.gathered:
+        return False
     return family.has_tma and element.dtype == stored and bool(element.alignment >= VECTOR_BYTES)
 
 
@@ -257,6 +260,9 @@ def _boxes(problem: Problem, family: Family, role: Role, tilings: Tilings) -> Bo
     if rows is None or k is None or batch is None:
         return None
     boxes = Boxes.find(rows, k, batch, (), (tilings[0].size, tilings[1].size), problem.dtype(role).size)
+    if problem.grouping and is_summed(problem):  # the map's last dimension then carries a run's start too
+        reach = sum([(span.extent - 1) * span.stride for span in rows + k + batch]) * problem.dtype(role).size
+        boxes = boxes if reach // VECTOR_BYTES < MAX_INDEX else None
     return boxes if boxes and (boxes.k_major or not family.k_major_only) else None
 
 

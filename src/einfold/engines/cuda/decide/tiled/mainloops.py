@@ -14,21 +14,24 @@ from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import VECTOR_BYTES, Gpu, Rates
 from einfold.layout import Layout, Swizzle, SwizzledLayout
 
+from . import block_scales
+
 Tile = tuple[int, int, int]  # rows, columns and depth
 TF32 = DType("tf32", "float", 4)
 WGMMA_STEP_BYTES = 32  # of K, in one instruction
 # By the bytes in a line. Its 16-byte vectors trade places, so that a column of eight lines meets no bank twice.
 SWIZZLES = {16 << bits: Swizzle(bits, 4, 3) for bits in range(4)}
 _PARTS_TO_WIDEN = {dtypes.float64: 0, dtypes.complex128: 0, dtypes.complex64: 2}  # to f64; other types have one
-_LONGEST_GROUP = 2**30
 _NARROW = (128, 96, 64, 48, 32, 24, 16, 8)
 _WGMMA_SHAPES = (
     *((128, columns) for columns in (256, 224, 192, 160, *_NARROW)),
     *((256, columns) for columns in _NARROW),
     *((512, columns) for columns in _NARROW if columns <= 32),
 )
-_DEPTH_BYTES = (128, 64, 96, 32, 192, 256)
+_PROMOTING_SHAPES = tuple((rows, columns) for rows, columns in _WGMMA_SHAPES if columns <= 192 and rows <= 256)
+_DEPTH_BYTES, _SCALED_DEPTHS = (128, 64, 96, 32, 192, 256), (128, 64, 32)
 _FP8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
+_WIDENED = {*_FP8, dtypes.int8, dtypes.uint8}
 # With fewer real terms than this, a plain f32 sum has less error than the tensor cores' truncation.
 _FEWEST_TERMS_TO_SPLIT = 128
 
@@ -93,6 +96,8 @@ class Family(ABC):
     depths: tuple[int, ...]  # the likeliest first
     gathers: bool = True
     k_major_only: bool = False
+    widens: bool = False  # whether A has 8 bits in the stages, and gets B's type in registers
+    is_scaled: bool = False  # whether it applies scales that vary along K
 
     def form(self, role: Role) -> Form:
         return self.a if role == "a" else self.b
@@ -135,10 +140,11 @@ class Wgmma(Family):
 
     def cycles(self, rows: int, columns: int, depth: int) -> float:
         columns *= self.accumulator.parts
-        steps = depth * self.a.dtype.size // WGMMA_STEP_BYTES
+        steps = depth * self.b.dtype.size // WGMMA_STEP_BYTES
         products = steps * self.accumulator.parts * (6 if self.splits_operands else 1)
         each = self.rates.wgmma_per_instruction + columns * self.rates.wgmma_per_column
-        return rows // 64 * (products * each + self.promotes * columns * self.rates.promotion_slowdown)
+        cycles = rows // 64 * (products * each + self.promotes * columns * self.rates.promotion_slowdown)
+        return self.rates.overlapped(cycles, rows * depth * self.rates.per_widened_element) if self.widens else cycles
 
     def tile_bytes(self, tile: SharedTile) -> int:
         return round_up(tile.plane_bytes * tile.form.planes, 1024)
@@ -184,10 +190,14 @@ class WarpFamily(Family):
 def families(problem: Problem, gpu: Gpu) -> tuple[Family, ...]:
     """The quickest first."""
     groups = problem.m, problem.n, problem.k, problem.l
-    if not problem.b or sum(map(len, groups)) > limits.MAX_MODES or max(map(size, groups)) > _LONGEST_GROUP:
+    if not problem.b or sum(map(len, groups)) > limits.MAX_MODES or max(map(size, groups)) > limits.MAX_GROUP_LENGTH:
         return ()
-    is_long = size(problem.k) * problem.accumulator.parts >= _FEWEST_TERMS_TO_SPLIT
-    return _families(_Types(problem.a.dtype, problem.b.dtype, problem.accumulator, problem.tf32, is_long), gpu)
+    may_split = size(problem.k) * problem.accumulator.parts >= _FEWEST_TERMS_TO_SPLIT and not problem.grouping
+    types = _Types(problem.a.dtype, problem.b.dtype, problem.accumulator, problem.tf32, may_split)
+    if not problem.term_scales:
+        return _families(types, gpu)
+    is_open = block_scales.suits_the_kernel(problem)
+    return _scaled_families(types, gpu, block_scales.terms_per_scale(problem)) if is_open else ()
 
 
 class _Types(NamedTuple):
@@ -200,7 +210,30 @@ class _Types(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _families(types: _Types, gpu: Gpu) -> tuple[Family, ...]:
-    return tuple(family for find in (_wgmma_family, _mma_family, _fma_family) if (family := find(types, gpu)))
+    finders = _widening_family, _wgmma_family, _mma_family, _fma_family
+    return tuple(family for find in finders if (family := find(types, gpu)))
+
+
+@lru_cache(maxsize=256)
+def _scaled_families(types: _Types, gpu: Gpu, terms_per_scale: int) -> tuple[Family, ...]:
+    """Those of wgmma's that multiply 8 or 16 bits. A stage lies within one block of the scales."""
+    found = []
+    for family in _families(types, gpu) if max(types.a.size, types.b.size) <= 2 else ():
+        depths = tuple(depth for depth in _SCALED_DEPTHS if depth in family.depths and terms_per_scale % depth == 0)
+        if isinstance(family, Wgmma) and family.accumulator == dtypes.float32 and depths:
+            scaled = replace(family, depths=depths, promotes=True, is_scaled=True)
+            # Widening takes registers too.
+            shapes = (shape for shape in _PROMOTING_SHAPES if not (family.widens and scaled.is_wide(*shape)))
+            found.append(replace(scaled, shapes=tuple(shapes)))
+    return tuple(found)
+
+
+def _widening_family(types: _Types, gpu: Gpu) -> Wgmma | None:
+    a, b, accumulator, *_ = types
+    if not (gpu.is_hopper and accumulator == dtypes.float32 and a in _WIDENED and b == _common_half(a, b)):
+        return None
+    shapes = tuple(shape for shape in _WGMMA_SHAPES if shape[0] <= 256)
+    return Wgmma("wgmma", gpu.rates, accumulator, Form(a), Form(b), shapes, (128, 64), widens=True)
 
 
 def _wgmma_family(types: _Types, gpu: Gpu) -> Wgmma | None:
@@ -221,8 +254,7 @@ def _wgmma_family(types: _Types, gpu: Gpu) -> Wgmma | None:
     if {a, b} <= {dtypes.int8, dtypes.uint8} and accumulator == dtypes.int32:
         return plain(a, b)
     if {a, b} <= _FP8 and accumulator == dtypes.float32:
-        shapes = tuple((rows, columns) for rows, columns in _WGMMA_SHAPES if columns <= 192 and rows <= 256)
-        return wgmma(Form(a), Form(b), shapes, (128, 64, 32), k_major_only=True, promotes=True)
+        return wgmma(Form(a), Form(b), _PROMOTING_SHAPES, (128, 64, 32), k_major_only=True, promotes=True)
     if (half := _common_half(a, b)) and accumulator == dtypes.float32:
         return plain(half, half)
     if a == b == accumulator == dtypes.float32 and tf32:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import inf, prod
+from operator import itemgetter
 
 from einfold.core.config import Config
 from einfold.core.forks import cached_property
@@ -13,10 +14,10 @@ from einfold.engines.cuda.decide.choice import Axes, Choice
 from einfold.engines.cuda.decide.split_k import Split
 from einfold.engines.cuda.gpu import Gpu
 
-from . import cost
+from . import cost, groups
 from .constraints import Constraints, likely_splits, stream_k_splits
 from .design import Dataflow, Design, swap_if
-from .mainloops import families
+from .mainloops import Family, families
 from .packing import WORKSPACE_ALIGNMENT, ResultCopy
 from .search import best_design
 from .space import SearchSpace, extra_seconds
@@ -103,15 +104,17 @@ class TiledRoute:
             if not (copy := ResultCopy.of(problem)):
                 return None
             problem = copy.staged.fused()
-        groups = *swap_if((problem.m, problem.n), design.swapped), problem.k, problem.l
+        if problem.grouping:
+            problem = groups.with_ragged_mode_apart(problem)
+        modes = *swap_if((problem.m, problem.n), design.swapped), problem.k, problem.l
         own = design.problem
-        if [*map(len, groups)] != [len(own.m), len(own.n), len(own.k), len(own.l)]:
+        if [*map(len, modes)] != [len(own.m), len(own.n), len(own.k), len(own.l)]:
             return None
         if design.family.name not in [family.name for family in families(problem, design.gpu)]:
             return None
         flow = design.fitted_to(problem, self.axes)
-        fitted = self._with_fitted_split(flow) if flow else None
-        return TiledRoute(fitted, copy, self.may_split, self) if fitted and fitted.split.fits_indices else None
+        fitted = self._with_fitted_split(flow) if flow and flow.may_form(design.cluster) else None
+        return TiledRoute(fitted, copy, self.may_split, self) if fitted and fitted.fits_indices else None
 
     def _with_fitted_split(self, flow: Dataflow) -> Design | None:
         """Slices keep to as many blocks, or to one full wave. A last wave, which comes and goes, is weighed anew."""
@@ -126,7 +129,7 @@ class TiledRoute:
             splits = [whole.in_slices(min(units // whole.tiles, whole.k_tiles // 2), like.reduction)]
             if splits[0].units < _FEW_BLOCKS * like.units and _is_long(flow, whole.k_tiles // splits[0].slices):
                 splits += stream_k_splits(whole)[:1]
-        elif self.may_split and (like.reduction or whole.tiles != like.tiles):
+        elif self.may_split and not flow.problem.grouping and (like.reduction or whole.tiles != like.tiles):
             splits = likely_splits(whole) if like.reduction or _is_long(flow, whole.k_tiles) else splits
         if len(splits) == 1:
             return flow.design(cluster, splits[0])
@@ -146,42 +149,53 @@ def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat
 
 def all_spaces(problem: Problem, gpu: Gpu, config: Config, limit: float) -> list[SearchSpace]:
     """For the problem itself, and for the one that writes a copy of the result."""
-    spaces, copy = search_spaces(problem, gpu, config, limit), ResultCopy.of(problem)
+    spaces, copy = search_spaces(problem, gpu, config, limit), _result_copy(problem)
     if copy and (left := copy.workspace_left(limit)) >= 0:
         spaces += search_spaces(copy.staged if config.tile_by_label else copy.staged.fused(), gpu, config, left, copy)
     return spaces
+
+
+def _result_copy(problem: Problem) -> ResultCopy | None:
+    return None if problem.grouping or problem.term_scales else ResultCopy.of(problem)
 
 
 def search_spaces(
     problem: Problem, gpu: Gpu, config: Config, limit: float, copy: ResultCopy | None = None
 ) -> list[SearchSpace]:
     """As given and swapped, for each family. Raises ValueError if none that suits the types can follow the Config."""
-    found, refusals, swapped = [], [], problem.swapped() if problem.b else problem
-    pairs = zip(families(problem, gpu), families(swapped, gpu), strict=True)
-    suitable = [(family, mirror) for family, mirror in pairs if config.family in (None, family.name)]
-    # The quickest come first, and the first that can take any strides leaves no use for the rest.
-    last = next((index for index, (family, _) in enumerate(suitable) if family.gathers), len(suitable))
-    for family, mirror in suitable[: last + 1]:
-        left = limit - _FALLBACK_BYTES - WORKSPACE_ALIGNMENT if family.splits_operands else limit
-        try:
-            constraints = Constraints.of(problem, family, config, max(left, 0))
-        except ValueError as refusal:
-            refusals.append(refusal)
+    found, refusals = [], []
+    if problem.grouping:
+        problem = groups.with_ragged_mode_apart(problem)
+    for swapped in (False, True) if problem.b else ():
+        own = problem.swapped() if swapped else problem
+        if own.grouping and groups.ragged_mode(own) in own.m:  # only a tile's columns can be ragged
             continue
-        found.append(SearchSpace(problem, False, family, gpu, constraints, copy))
-        found.append(SearchSpace(swapped, True, mirror, gpu, constraints.with_operands_swapped(True), copy))
+        for rank, family in enumerate(_useful([f for f in families(own, gpu) if config.family in (None, f.name)])):
+            left = limit - _FALLBACK_BYTES - WORKSPACE_ALIGNMENT if family.splits_operands else limit
+            try:
+                constraints = Constraints.of(problem, family, config, max(left, 0)).with_operands_swapped(swapped)
+            except ValueError as refusal:
+                refusals.append(refusal)
+                continue
+            found.append((rank, SearchSpace(own, swapped, family, gpu, constraints, copy)))
     if refusals and not found:
         raise refusals[-1]
-    return found
+    return [space for _, space in sorted(found, key=itemgetter(0))]
+
+
+def _useful(suitable: list[Family]) -> list[Family]:
+    """The quickest come first, and one that can take any strides leaves no use for the rest, unless it widens."""
+    ends = (index + 1 for index, family in enumerate(suitable) if family.gathers and not family.widens)
+    return suitable[: next(ends, None)]
 
 
 def route_for(problem: Problem, gpu: Gpu, choice: Choice) -> TiledRoute | None:
-    copy = ResultCopy.of(problem) if "D" in choice.packs else None
+    copy = _result_copy(problem) if "D" in choice.packs else None
     # A tile that was given by label left the staged modes as they were.
     for given in dict.fromkeys((copy.staged.fused(), copy.staged)) if copy else (problem,):
         for design in _designs_like(given, gpu, choice):
             design.wanted_raster_height = choice.raster_height
-            if (route := TiledRoute(design, copy)).choice == replace(choice, note=""):
+            if design.fits_indices and (route := TiledRoute(design, copy)).choice == replace(choice, note=""):
                 return route
     return None
 
@@ -190,20 +204,22 @@ def _designs_like(problem: Problem, gpu: Gpu, choice: Choice) -> Iterator[Design
     """Those with the choice's tilings, copies and split. A choice may come from a file, so all of it is checked."""
     try:
         config = Config(family=choice.kernel, tile=choice.tile, cluster=choice.cluster, stages=choice.stages)
-        space = search_spaces(problem, gpu, config, inf)[choice.swapped]
+        (space,) = (each for each in search_spaces(problem, gpu, config, inf) if each.has(choice))
         m_axes, n_axes, k_axes = choice.axes
-    except (ValueError, IndexError):
+    except ValueError:
         return
     sizes, packs = (*swap_if(choice.tile, choice.swapped), choice.tile[2]), ("A" in choice.packs, "B" in choice.packs)
     packs, axes = swap_if(packs, choice.swapped), (*swap_if((m_axes, n_axes), choice.swapped), k_axes)
-    groups = space.problem.m, space.problem.n, space.problem.k
+    modes = space.problem.m, space.problem.n, space.problem.k
     is_open = sizes[:2] in space.family.shapes and packs in space.packings and sum(map(len, axes)) < limits.MAX_AXES
-    if not (is_open and all(map(_is_tiling, groups, axes, sizes))):
+    if not (is_open and all(map(_is_tiling, modes, axes, sizes))):
         return
-    m, n, k = map(Tiling.among, groups, axes, sizes)
+    m, n, k = map(Tiling.among, modes, axes, sizes)
+    if not space.allows(m, n, k):
+        return
     flow, cluster = space.dataflow(m, n, k, packs, choice.stock), swap_if(choice.cluster, choice.swapped)
     split = _split_like(flow.unsplit(cluster), choice)
-    if split and split.fits_indices and flow.can_load:
+    if split and flow.can_load and flow.may_form(cluster) and not (problem.grouping and split.reduction):
         # Shared memory is divided as usual if that gives the choice's stages, and around them if not.
         yield from filter(
             None, (flow.design(cluster, split, stages, may_fill=True) for stages in (None, choice.stages))

@@ -40,7 +40,7 @@ class Scored(NamedTuple):
 def best_design(spaces: Sequence[SearchSpace], to_beat: float = inf) -> Scored | None:
     """None if it finds none that is quicker. With nothing to beat, it finds one if any is open."""
     search, config = _Search(spaces, to_beat), spaces[0].constraints.config
-    if config.tile or config.tile_by_label or config.reduction == "serial":
+    if config.tile or config.tile_by_label or config.reduction == "serial" or spaces[0].problem.grouping:
         search.admit(SearchSpace.likely_tiles, NO_PENALTY, is_stock=False)
     else:
         search.admit(lambda space: stock_of(space.family).common, NO_PENALTY)
@@ -207,7 +207,13 @@ class _Search:
 
 def _kind(outline: Outline, mirrored: bool = False) -> Hashable:
     space = outline.space
-    return space.family.name, bool(space.copy), space.swapped != mirrored, swap_if(outline.packs, mirrored)
+    return (
+        space.family.name,
+        space.family.widens,
+        bool(space.copy),
+        space.swapped != mirrored,
+        swap_if(outline.packs, mirrored),
+    )
 
 
 def _lower(gaps: dict[Hashable, float], outline: Outline, seconds: float) -> None:

@@ -32,7 +32,9 @@ class Epilogue(NamedTuple):
     def of(cls, problem: Problem, accumulator: DType) -> "Epilogue":
         if not (problem.c or problem.scale_a or problem.scale_b):
             return cls("none", problem.d.dtype.size)
-        roles = [role for role in EPILOGUE_INPUTS if problem.element(role)]
+        roles = [role for role in EPILOGUE_INPUTS if problem.element(role) and role not in problem.term_scales]
+        if not roles:
+            return cls("none", problem.d.dtype.size)
         sides = problem.m, problem.n
         matrices = [role for role in roles if all(any(mode.stride(role) for mode in modes) for modes in sides)]
         size, affine_bytes = problem.d.dtype.size, 2 * problem.scalar.size * (roles != matrices)
@@ -146,6 +148,7 @@ class Footprint(NamedTuple):
     epilogue: Epilogue
     overlays: bool
     is_stock: bool
+    scale_bytes: int  # in a stage. Their offsets take as many among the tables.
 
 
 @lru_cache(maxsize=4096)
@@ -154,10 +157,9 @@ def allocate(
 ) -> SharedMemory | None:
     """None if too few stages fit. With `may_fill`, a tile that would otherwise not fit takes L1's share too."""
     rows, columns, epilogue = needs.a.rows, needs.b.rows, needs.epilogue
-    stage_bytes = family.tile_bytes(needs.a) + family.tile_bytes(needs.b)
-    tables = epilogue.table_bytes(rows, columns) + sum(
-        map(gather_table_bytes, compress((rows, columns), needs.gathers))
-    )
+    stage_bytes = family.tile_bytes(needs.a) + family.tile_bytes(needs.b) + round_up(needs.scale_bytes, 1024)
+    tables = epilogue.table_bytes(rows, columns) + needs.scale_bytes
+    tables += sum(map(gather_table_bytes, compress((rows, columns), needs.gathers)))
     step = family.column_step(rows, columns)
     if needs.is_stock:  # its chunks are the same for every layout
         ways = _chunkings(rows, columns, step, epilogue.staged_size, needs.lines_are_rows)[:1]

@@ -5,11 +5,13 @@ from itertools import compress, product
 from typing import NamedTuple
 
 from einfold.core.forks import cached_property
-from einfold.core.problem import ROLES, Modes, Problem, Role, size
+from einfold.core.problem import ROLES, Mode, Modes, Problem, Role, by_stride, size
 from einfold.core.rounding import round_up
+from einfold.engines.cuda.decide.choice import Choice
 from einfold.engines.cuda.gpu import Gpu
 
-from . import cost
+from . import cost, groups
+from .block_scales import innermost_term
 from .constraints import Constraints
 from .design import Dataflow, Design, may_gather
 from .loads_and_stores import Producer, Store, best_store, has_whole_vectors, may_use_tma, producer_for
@@ -56,6 +58,7 @@ class SearchSpace:
     ) -> None:
         self.problem, self.swapped, self.family, self.gpu, self.constraints = problem, swapped, family, gpu, constraints
         self.copy, self.extra_seconds = copy, extra_seconds(family, copy)
+        self.has_stock = not (family.widens or family.is_scaled or problem.grouping)
         self.batch = Tiling.of_batch(problem)
         self.effort, self.tries_every_tiling = 0.0, False
         self._by_tma = {role: may_use_tma(problem, family, role) for role in ROLES[:2]}
@@ -63,11 +66,14 @@ class SearchSpace:
         self._producers: dict[tuple[Role, Tiling, Tiling, bool], Producer] = {}
         self._stores: dict[tuple[Tiling, Tiling], Store] = {}
 
+    def has(self, choice: Choice) -> bool:
+        return (self.family.name, self.family.widens, self.swapped) == (choice.kernel, choice.widens, choice.swapped)
+
     @cached_property
     def packings(self) -> dict[Packs, float]:
         """Each way that is open, and about how long its copies take."""
         problem, family, limit = self.problem, self.family, self.constraints.workspace_limit
-        may_pack = (False, True) if limit > 0 else (False,)
+        may_pack = (False, True) if limit > 0 and not problem.grouping else (False,)
         sources = [problem.bytes_of(role) for role in ROLES[:2]]
         copies = [problem.bytes_of(role) // problem.dtype(role).size * family.form(role).size for role in ROLES[:2]]
         seconds = [ideal_copy_seconds(family.rates, sources[index] + copies[index]) for index in (0, 1)]
@@ -79,6 +85,8 @@ class SearchSpace:
 
     def likely_tiles(self) -> list[Tile]:
         """Each shape that is open, with the usual depth and with the one that pads K least."""
+        if self.problem.grouping and not any(self.constraints.tile):
+            return groups.likely_tiles(self.problem, self.family, gathers=not all(self._by_tma.values()))
         terms, depths = size(self.problem.k), self.constraints.depths(self.family)
         least_padding = min(depths, key=lambda depth: round_up(terms, depth) / terms + 0.03 * depths.index(depth))
         depths = [*dict.fromkeys((depths[0], least_padding))]
@@ -95,8 +103,10 @@ class SearchSpace:
 
     def outlines(self, tiles: Sequence[Tile], penalty: Penalty, is_stock: bool) -> list[Iterator[Outline]]:
         """For each way of packing, by rising bound."""
-        family, (least, share) = self.family, penalty
-        ranked = sorted(zip(cost.lower_bounds(self.problem, family, tiles, self.gpu), tiles, strict=True))
+        problem, family, (least, share) = self.problem, self.family, penalty
+        if problem.grouping:
+            problem, tiles = groups.with_even_runs(problem), [tile for tile in tiles if groups.can_take(problem, tile)]
+        ranked = sorted(zip(cost.lower_bounds(problem, family, tiles, self.gpu), tiles, strict=True))
 
         def with_packs(packs: Packs, seconds: float) -> Iterator[Outline]:
             all_by_tma = family.has_tma and (packs[0] or self._by_tma["a"]) and (packs[1] or self._by_tma["b"])
@@ -126,11 +136,33 @@ class SearchSpace:
         has_several = len(modes) > 1 or bool(self.constraints.by_label)
         # Where the packs have no say, all share one list, and so what has been worked out about its tilings.
         packs = has_several and packs[0] and group != 1, has_several and packs[1] and group != 0
-        if (key := (group, positions, packs, every)) not in self._tilings:
+        if (key := (group, positions, packs, every)) not in self._tilings and (mode := self._only_cut(group, modes)):
+            self._tilings[key] = [Tiling.along(mode, positions, modes, self.problem)]
+        elif key not in self._tilings:
             accesses = [self._access(role, group, packs) for role in _GROUP_ROLES[group] if has_several]
             self._tilings[key] = self.constraints.tilings(modes, positions, accesses, every=every)
             self.effort += _PER_TILING * len(self._tilings[key]) * has_several
         return self._tilings[key]
+
+    def allows(self, *tilings: Tiling) -> bool:
+        """Whether these tilings of M, N and K keep to the problem's runs and blocks."""
+        problem, (m, n, k) = self.problem, tilings
+        return (not problem.grouping or groups.can_take(problem, (m.size, n.size, k.size))) and all(
+            not self._only_cut(group, modes) or tiling.axes == self.tilings(group, tiling.size, (False, False))[0].axes
+            for group, (modes, tiling) in enumerate(zip((problem.m, problem.n, problem.k), tilings, strict=True))
+        )
+
+    def _only_cut(self, group: int, modes: Modes) -> Mode | None:
+        """The one mode that a tile may span, where runs or a scale's blocks allow no more."""
+        problem = self.problem
+        if not (modes and (problem.grouping or self.family.is_scaled)):
+            return None
+        if problem.grouping and (ragged := groups.ragged_mode(problem)) in modes:
+            return ragged
+        if group == 2:
+            return innermost_term(problem)
+        has_blocks = any(block.label == mode.label for block in problem.blocks for mode in modes)
+        return by_stride(modes, _GROUP_ROLES[group][0])[0] if has_blocks else None
 
     def _access(self, role: Role, group: int, packs: Packs) -> Access:
         problem, rates, element_size = self.problem, self.gpu.rates, self.problem.dtype(role).size
@@ -145,7 +177,7 @@ class SearchSpace:
             self._stores[m, n] = best_store(self.gpu.rates, self.problem, m, n)
             self.effort += _PER_STORE
         a, b = self._producer("a", m, k, packs[0]), self._producer("b", n, k, packs[1])
-        problem = self.problem, self.swapped, is_stock
+        problem = self.problem, self.swapped, is_stock and self.has_stock
         return Dataflow(self.family, self.gpu, *problem, m, n, k, self.batch, a, b, self._stores[m, n])
 
     def _producer(self, role: Role, rows: Tiling, k: Tiling, packed: bool) -> Producer:
@@ -157,12 +189,13 @@ class SearchSpace:
     def designs(self, flow: Dataflow, clusters: Sequence[tuple[int, int]], coarse: bool) -> Iterator[Design]:
         """With each split of K that keeps to the limits, or only the likeliest."""
         config, limit = self.constraints.config, self.constraints.workspace_limit
-        for cluster in clusters:
-            for split in self.constraints.splits(flow.unsplit(cluster), coarse):
-                if split.fits_indices and not (flow.is_stock and split.reduction == "serial"):
+        for cluster in filter(flow.may_form, clusters):
+            whole = flow.unsplit(cluster)
+            for split in [whole] if self.problem.grouping else self.constraints.splits(whole, coarse):
+                if not (flow.is_stock and split.reduction == "serial"):
                     self.effort += _PER_DESIGN
                     design = flow.design(cluster, split, config.stages, may_fill=config.shapes_tiles)
-                    if design and design.workspace_size <= limit:
+                    if design and design.workspace_size <= limit and design.fits_indices:
                         yield design
 
 

@@ -41,6 +41,9 @@ _WGMMA = Stock(
         (256, 8, 128),
     ),
 )
+# These two have no stock kernels, but keeping to a few tiles still saves compiles.
+_WIDENING = Stock(((128, 256, 64), (128, 192, 64), (128, 128, 64), (128, 64, 128), (128, 32, 128), (128, 16, 128)))
+_SCALED = Stock(((256, 128, 128), (128, 128, 128), (128, 64, 128), (128, 32, 128)))
 # Its depths are for float64, and narrower types keep their bytes. Deeper large tiles would leave L1 too little.
 _REAL = Stock(
     ((128, 128, 16), (128, 96, 16), (256, 32, 16), (64, 32, 32)),
@@ -58,6 +61,8 @@ def stock_of(family: Family) -> Stock:
     listed = _WGMMA if family.has_tma else _COMPLEX if family.accumulator.kind == "complex" else _REAL
     scale = 2 / family.a.size if family.has_tma else max(8 // max(family.a.size, family.b.size), 1)
     scale = 1 if family.name == "fma" else scale  # whose unrolled stage is long already
+    if family.is_scaled or family.widens:
+        listed, scale = _SCALED if family.is_scaled else _WIDENING, 1
 
     def own(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
         """With the nearest depth that the family has."""

@@ -55,7 +55,17 @@ class Tiling:
         return cls(tuple([Axis(whole, tile) for modes, tile in axes if (whole := tuple(modes))]), size)
 
     @classmethod
+    def along(cls, mode: Mode, size: int, group: Modes, problem: Problem) -> "Tiling":
+        """Of one mode of the group. A ragged one comes last, and any other first."""
+        others, own = _axes_of_one(without(group, (mode,)), problem), (Axis((mode,), size),)
+        return cls(others + own if problem.grouping and mode.label == problem.grouping.label else own + others, size)
+
+    @classmethod
     def of_batch(cls, problem: Problem) -> "Tiling":
+        if problem.grouping or problem.blocks:
+            by = problem.grouping and problem.grouping.by
+            last = tuple([mode for mode in problem.l if mode.label == by])
+            return cls(_axes_of_one(without(problem.l, last), problem) + _axes_of_one(last, problem), 1)
         return cls((Axis(by_stride(problem.l, "d"), 1),), 1) if problem.l else _NO_BATCH
 
     @classmethod
@@ -91,6 +101,8 @@ class Tiling:
                 left: float = min(axis.tile, window)
                 window = max(window // axis.tile, 1)
                 for mode in axis.modes:
+                    if mode.extent == 1:  # only a grouping's modes are kept so, and a run would never get past one
+                        continue
                     found[abs(getattr(mode, role))] = Coverage(max(min(left, mode.extent), 1), mode.extent, lag)
                     lag *= ceil(mode.extent / max(left, 1))
                     left /= mode.extent
@@ -122,6 +134,12 @@ class Tiling:
 
 
 _NO_BATCH = Tiling((), 1)
+
+
+def _axes_of_one(modes: Modes, problem: Problem) -> tuple[Axis, ...]:
+    """A mode that a scale has in blocks needs an axis of its own."""
+    blocked = tuple([mode for mode in modes if any(block.label == mode.label for block in problem.blocks)])
+    return tuple([Axis(each, 1) for each in (without(modes, blocked), *zip(blocked)) if each])
 
 
 def contiguous_prefix(modes: Modes, role: Role) -> Modes:

@@ -1,0 +1,58 @@
+"""What scales that vary along K ask of the tiles. See block_scales.cuh."""
+
+from math import gcd, inf
+from typing import NamedTuple
+
+from einfold.core import dtypes
+from einfold.core.problem import Mode, Problem, Role
+from einfold.engines.cuda import limits
+
+from .tiling import Tiling
+
+SCALE_BYTES = dtypes.float32.size
+
+
+class SideScale(NamedTuple):
+    """That of a tile's rows or of its columns. A stage holds `count` of its elements."""
+
+    role: Role
+    count: int
+
+
+def innermost_term(problem: Problem) -> Mode:
+    """The one mode of K that a k-tile spans."""
+    return min(problem.k, key=lambda mode: min(abs(mode.a) or inf, abs(mode.b) or inf))
+
+
+def terms_per_scale(problem: Problem) -> int:
+    """What a k-tile's depth must divide, or 0 if any depth will do."""
+    mode = innermost_term(problem)
+    return gcd(*(problem.block_length(role, mode) for role in problem.term_scales if mode.stride(role)))
+
+
+def suits_the_kernel(problem: Problem) -> bool:
+    """Apart from the operands' types and the depth."""
+    roles, grouping, modes = problem.term_scales, problem.grouping, problem.kept + problem.k
+    if grouping and (problem.mode(grouping.label) in problem.k or grouping.label in {b.label for b in problem.blocks}):
+        return False
+    reaches = (
+        sum(abs(mode.stride(role)) * ((mode.extent - 1) // problem.block_length(role, mode)) for mode in modes)
+        for role in roles
+    )
+    blocked = {block.label for block in problem.blocks}
+    fits = len(blocked) <= limits.MAX_BLOCKED_MODES and len(modes) + len(problem.blocks) <= limits.MAX_MODES
+    are_single = all(problem.dtype(role) == dtypes.float32 for role in roles)
+    return fits and are_single and max(reaches) * SCALE_BYTES < limits.MAX_INDEX
+
+
+def side_scales(problem: Problem, swapped: bool, m: Tiling, n: Tiling) -> tuple[SideScale, SideScale]:
+    """A scale stays with its operand when the two are swapped."""
+
+    def of(role: Role, tiling: Tiling) -> SideScale:
+        if role not in problem.term_scales:
+            return SideScale(role, 0)
+        varying = [(mode, tile) for modes, tile in tiling.cut_axes for mode in modes if mode.stride(role)]
+        is_shared = all(problem.block_length(role, mode) % tile == 0 for mode, tile in varying)
+        return SideScale(role, 1 if is_shared else tiling.size)
+
+    return (of("scale_b", m), of("scale_a", n)) if swapped else (of("scale_a", m), of("scale_b", n))

@@ -1,0 +1,98 @@
+"""Grouped products as the tiled kernel takes them: see groups.cuh. The host does not know the runs' lengths."""
+
+from dataclasses import replace
+from math import inf
+
+from einfold.core.problem import ROLES, Element, Mode, Problem, size
+from einfold.core.rounding import ceil_div
+from einfold.engines.cuda import limits
+
+from .mainloops import Family, Tile
+from .stock import stock_of
+
+NO_TERMS = Mode("()", 1)  # stands for an empty K, which is then not read
+_RUN_BYTES = 16
+# A tile of so many columns serves groups of up to so many rows on average. Narrower tiles leave room for more stages.
+_NARROW_TILES = (32, 12), (64, 32), (128, 72)
+
+
+def check_limits(problem: Problem) -> None:
+    assert problem.grouping
+    label, by, on_host = problem.grouping.label, problem.grouping.by, problem.grouping.on_host
+    most, groups = limits.MAX_HOST_GROUPS if on_host else limits.MAX_GROUPS, problem.mode(by).extent
+    if groups > most:
+        advice = f" With the sizes or ends on the GPU, the limit is {limits.MAX_GROUPS:,}." * on_host
+        raise ValueError(f"Index {by} makes {groups:,} groups, but a GPU takes {most:,}.{advice}")
+    if (extent := problem.mode(label).extent) > limits.MAX_GROUP_LENGTH:
+        raise ValueError(f"Index {label} is cut into groups, so on a GPU its limit is 2^30, not {extent:,}.")
+
+
+def with_ragged_mode_apart(problem: Problem) -> Problem:
+    """A kept ragged mode is left alone in M or N, and the others there become batch modes."""
+    assert problem.grouping
+    ragged, m, n, l = problem.mode(problem.grouping.label), problem.m, problem.n, problem.l
+    if ragged in m + n:
+        l += tuple([mode for mode in (m if ragged in m else n) if mode != ragged])
+        m, n = ((ragged,), n) if ragged in m else (m, (ragged,))
+    # A run may start at any index, and with no terms there may be no operand to point a tensor map at.
+    has_terms = size(problem.k) > 0
+    unaligned = {
+        role: Element(element.dtype, element.dtype.size, element.conjugate)
+        for role in ROLES
+        if (element := problem.element(role)) and (abs(ragged.stride(role)) == 1 or not has_terms)
+    }
+    grouped = problem.with_groups(m, n, problem.k if has_terms else (NO_TERMS,), l)
+    return replace(grouped, **unaligned) if unaligned else grouped  # type: ignore[arg-type]
+
+
+def ragged_mode(problem: Problem) -> Mode:
+    assert problem.grouping
+    return problem.mode(problem.grouping.label)
+
+
+def is_summed(problem: Problem) -> bool:
+    return ragged_mode(problem) in problem.k
+
+
+def group_count(problem: Problem) -> int:
+    assert problem.grouping
+    return problem.mode(problem.grouping.by).extent
+
+
+def mean_run(problem: Problem) -> int:
+    return ceil_div(ragged_mode(problem).extent, group_count(problem))
+
+
+def with_even_runs(problem: Problem) -> Problem:
+    """The batch of dense products that it would be if all its runs were alike. It serves only for estimates."""
+    ragged = ragged_mode(problem)
+    modes = {mode: mode for mode in problem.kept + problem.k} | {ragged: ragged._replace(extent=mean_run(problem))}
+    return replace(problem.with_modes(modes), grouping=None)
+
+
+def most_runs(problem: Problem, columns: int) -> int:
+    """In the table. Each group may end in a part of a tile, and so may the indices after the last."""
+    extent, groups = ragged_mode(problem).extent, group_count(problem)
+    return groups if is_summed(problem) else min(extent // columns + groups + 1, extent)
+
+
+def table_bytes(problem: Problem, columns: int) -> int:
+    return (1 + most_runs(problem, columns)) * _RUN_BYTES
+
+
+def can_take(problem: Problem, tile: Tile) -> bool:
+    """TMA loads ragged columns in a few boxes, of whole lines of a swizzle."""
+    _, columns, depth = tile
+    return is_summed(problem) or (columns % limits.RAGGED_STEP == 0 and depth.bit_count() == 1)
+
+
+def likely_tiles(problem: Problem, family: Family, gathers: bool) -> list[Tile]:
+    """wgmma multiplies only the columns that a run has, so a tile that is too wide costs little but stages."""
+    tiles = [tile for tile in stock_of(family).common if can_take(problem, tile)]
+    tiles = [tile for tile in tiles if not (gathers and family.is_wide(*tile[:2]))]
+    if not family.has_tma or is_summed(problem):
+        return tiles
+    most = next((columns for columns, run in _NARROW_TILES if mean_run(problem) <= run), inf)
+    widest = max(columns for rows, columns, _ in tiles if rows == 128)
+    narrow = (128, int(min(most, widest)), family.depths[0])
+    return [narrow] if most < widest else [tile for tile in tiles if tile[1] == widest]
