@@ -52,6 +52,7 @@ unsigned short narrow(Format half, float value);
 void mma_f64(double* d, const double* a, const double* b);
 void mma(Format format, float* d, const void* a, const void* b);  // over 32 bytes of K
 void load_matrices(u32* to, const void* line, bool transposed);
+void store_transposed_matrices(void* line, const u32* from);
 
 // wgmma.cpp
 struct WgmmaOperand {

@@ -177,6 +177,8 @@ template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* l
   machine::load_matrices(to, line, TRANSPOSED);
 }
 
+DEVICE void store_transposed_matrices(void* line, const u32 (&from)[4]) { machine::store_transposed_matrices(line, from); }
+
 DEVICE void wgmma_fence() { machine::wgmma_fence(); }
 DEVICE void wgmma_commit() { machine::wgmma_commit(); }
 template <int PENDING> DEVICE void wgmma_wait() { machine::wgmma_wait(PENDING); }

@@ -44,6 +44,20 @@ template <bool TRANSPOSED> void deal_matrices(void* const* offers) {
           element(matrix, lane / 4, lane % 4 * 2) | element(matrix, lane / 4, lane % 4 * 2 + 1) << 16;
 }
 
+struct StoredLine {
+  unsigned short* elements;
+  const u32* from;
+};
+
+// Lane 4g + q gives elements 2q and 2q + 1 of each matrix's column g.
+void collect_matrices(void* const* offers) {
+  for (u32 lane = 0; lane < WARP; ++lane)
+    for (u32 matrix = 0; matrix < 4; ++matrix)
+      for (u32 v = 0; v < 2; ++v)
+        static_cast<StoredLine*>(offers[8 * matrix + lane % 4 * 2 + v])->elements[lane / 4] =
+            static_cast<StoredLine*>(offers[lane])->from[matrix] >> 16 * v;
+}
+
 }  // namespace
 
 void mma_f64(double* d, const double* a, const double* b) {
@@ -66,6 +80,12 @@ void load_matrices(u32* to, const void* line, bool transposed) {
   memcpy(mine.elements, shared_bytes(*self->block, address_in_block(line), WORD), WORD);
   if (transposed) as_warp("ldmatrix.trans", &mine, deal_matrices<true>);
   else as_warp("ldmatrix", &mine, deal_matrices<false>);
+}
+
+void store_transposed_matrices(void* line, const u32* from) {
+  expect_aligned(line, WORD, "stmatrix line");
+  StoredLine mine{reinterpret_cast<unsigned short*>(shared_bytes(*self->block, address_in_block(line), WORD)), from};
+  as_warp("stmatrix.trans", &mine, collect_matrices);
 }
 
 }  // namespace machine

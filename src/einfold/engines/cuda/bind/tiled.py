@@ -88,10 +88,12 @@ def _setup(design: Design, problem: Problem, stores: Runs, types: Types) -> Setu
     reduction = str(split.reduction) if split.in_one_launch else "none"
     epilogue = types.output, design.epilogue.inputs, shared.chunk_columns, store.lines_are_rows
     ways = reduction, design.is_stock, groups.scheduler_type(design) if problem.grouping else DENSE, design.scales
-    kernel = Instantiation(design.family, Operand.of(a), Operand.of(b), *epilogue, *ways)
+    digits = _row_digits(design.m, store.staged_rows)
+    by_stmatrix = not digits and design.may_stage_by_stmatrix
+    kernel = Instantiation(design.family, Operand.of(a), Operand.of(b), *epilogue, *ways, by_stmatrix)
     fills = (store.fill.vector_width, store.fill.run_positions) if store.fill else None
     varies_with_row = tuple(map(any, zip(*problem.m, strict=True)))[2:]
-    staging = Staging(design.epilogue, stores, fills, varies_with_row, _row_digits(design.m, store.staged_rows))
+    staging = Staging(design.epilogue, stores, fills, varies_with_row, digits)
     has_ragged_columns = bool(problem.grouping) and not is_summed(problem)
     shapes = BoxShape.of(a.boxes) if a.boxes else None, BoxShape.of(b.boxes, has_ragged_columns) if b.boxes else None
     return Setup(kernel, types, shared, staging, *shapes, design.cluster, design.b_is_resident)

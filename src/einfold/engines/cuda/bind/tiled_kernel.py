@@ -42,6 +42,7 @@ class Instantiation(NamedTuple):
     is_stock: bool
     scheduler: str = DENSE
     scales: tuple[SideScale, ...] = ()
+    by_stmatrix: bool = False
 
     @property
     def gathers(self) -> tuple[bool, bool]:
@@ -60,7 +61,7 @@ class Instantiation(NamedTuple):
 
     @property
     def kernel(self) -> Kernel:
-        lines = "AT_RUN_TIME" if self.is_stock else self.lines_are_rows
+        lines = "AT_RUN_TIME" if self.is_stock else "BY_STMATRIX" if self.by_stmatrix else self.lines_are_rows
         reduction = "stock" if self.is_stock and self.reduction != "serial" else self.reduction
         producers = map(self._producer_type, "AB", (self.a, self.b), self.gathers)
         epilogue = self.output, f"Inputs::{self.inputs}", self.chunk_columns, lines, f"Reduction::{reduction}"

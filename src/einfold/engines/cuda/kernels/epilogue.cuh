@@ -53,6 +53,9 @@ struct StagedCParams : EpilogueParams { ThreadMap c; };
 struct ChunkLayout { u32 lines_are_rows, line, lines, pitch; };
 template <class Params> struct WithChunkLayout : Params { ChunkLayout layout; };
 
+// In place of LINES_ARE_ROWS = false, for wgmma's tile of 16-bit results whose rows keep their order.
+constexpr int BY_STMATRIX = -2;
+
 // With MAY_PASS, the consumers may find that another block will finish their tile. They then send one blank chunk.
 //
 // With a staged C, a chunk counts as empty once C has landed in it, even before its first use. The storers fill as
@@ -77,7 +80,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
 
   DEVICE static auto layout_of(const Params& p) {
     if constexpr (LINES_ARE_ROWS == AT_RUN_TIME) return p.layout;
-    else return FixedLayout<LINES_ARE_ROWS>{};
+    else return FixedLayout<LINES_ARE_ROWS == true>{};
   }
 
   // For code that needs the layout as constants. Each layout gets its own copy of it.
@@ -143,6 +146,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
         u32 staged = staged_row(p, row(i));
         row_at[i] = layout.lines_are_rows ? staged * layout.pitch + byte_in_line(p, first_column)
                                           : first_column * layout.pitch + byte_in_line(p, staged);
+        if constexpr (LINES_ARE_ROWS == BY_STMATRIX)  // a lane names a line of one of two blocks
+          row_at[i] = (lane / 16 * 8 + lane % 8) * layout.pitch + byte_in_line(p, row(i) - lane / 4 + (lane & 8));
       }
     }
 
@@ -180,6 +185,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
       const Affine* affines = reinterpret_cast<const Affine*>(broadcasts.data());
       Affine of_row[ROW_BLOCKS * 2], of_column[2];
       Pair of_c[BATCH];
+      u32 matrices[ROW_BLOCKS][4];
       if constexpr (HAS_BROADCASTS) {
         wait_for_broadcasts();
         for (int i = 0; i < ROW_BLOCKS * 2; ++i) of_row[i] = affines[row(i)];
@@ -202,7 +208,13 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
               for (int ahead = 0; ahead < BATCH; ++ahead)
                 if (count % BATCH == 0 && count + ahead < PAIRS) of_c[ahead] = pair_of_c<Layout>(count + ahead);
             auto value_of = [&](int v) { return value(pair[v], of_row[i], of_column[v], of_c[count % BATCH].at[v]); };
-            write_pair<Layout>(chunks.data() + row_at[i], column, value_of(0), value_of(1));
+            if constexpr (LINES_ARE_ROWS == BY_STMATRIX) {
+              matrices[i / 2][j % 2 * 2 + i % 2] = bit_cast<u32>(convert_pair<Staged>(value_of(0), value_of(1)));
+              char* line = chunks.data() + row_at[i / 2 * 2] + j / 2 * 16 * Layout::pitch;
+              if (j % 2 && i % 2) ptx::store_transposed_matrices(line, matrices[i / 2]);
+            } else {
+              write_pair<Layout>(chunks.data() + row_at[i], column, value_of(0), value_of(1));
+            }
           }
         }
         ptx::arrive(chunks.full());

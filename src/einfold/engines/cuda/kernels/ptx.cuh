@@ -334,6 +334,12 @@ template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* l
   else LDMATRIX("");
 }
 
+// The reverse of `load_matrices<true>`, on Hopper.
+DEVICE void store_transposed_matrices(void* line, const u32 (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(line)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {

@@ -177,6 +177,13 @@ class Design(Dataflow):
         return self.split.fits_indices and max(self.most_units, self.k.tiles) <= limits.MAX_INDEX // 2
 
     @property
+    def may_stage_by_stmatrix(self) -> bool:
+        """Unless its rows are reordered. Otherwise columns of 16-bit results take a store for each."""
+        is_open = self.family.has_tma and not (self.is_stock or self.store.lines_are_rows)
+        is_plain = self.epilogue.inputs in ("none", "broadcasts") and self.epilogue.staged_size == 2
+        return is_open and is_plain and self.shared.chunk_columns % 16 == 0
+
+    @property
     def b_is_resident(self) -> bool:
         return b_can_be_resident(self.n, self.l, self.split) and self.shared.stages % self.k.tiles == 0
 
