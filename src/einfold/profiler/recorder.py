@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 from einfold.arrays.spec import dense_strides
-from einfold.core.dtypes import float32, int32
-from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, SCALES, Indices, Mode, Problem, Role, size
+from einfold.core.dtypes import float32
+from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, SCALES, Mode, Problem, Role, size
 from einfold.engines.cuda.decide.tuning_file import Key
 from einfold.engines.cuda.gpu import H100
 from einfold.frontend.program import Program
@@ -105,10 +105,6 @@ def _name(problem: Problem, line_number: int) -> str:
 
 def _key(problem: Problem) -> str:
     """The tuning file's, so that a suite has one case for each entry that its program would look up."""
-    if grouping := problem.grouping:  # a case has one form of ends and rows, which stands for all
-        plain = Indices(int32)
-        grouping = grouping._replace(runs=plain, are_sizes=False, on_host=False, rows=grouping.rows and plain)
-        problem = replace(problem, grouping=grouping)
     return Key.of(H100, problem.fused()).problem  # this part is the same for every GPU
 
 

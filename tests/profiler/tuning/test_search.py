@@ -148,6 +148,20 @@ def test_the_command_reports_and_saves_every_trial(tuning_path, tmp_path, comman
     assert Choice.from_json(json.loads(quickest["choice"])) == entry.choice
 
 
+def test_the_command_tunes_a_grouped_case_with_its_sizes(tuning_path, tmp_path, command_on_the_emulator, monkeypatch):
+    command_on_the_emulator(lambda *_: 100)
+    monkeypatch.setattr(tuning, "_CLIMBS", 0)  # two kernels are enough, and each takes seconds to compile
+    monkeypatch.setattr(tuning, "_FEWEST_IN_A_ROUND", 2)
+    routings, buffers = [], tuning.GuardedBuffers
+    monkeypatch.setattr(tuning, "GuardedBuffers", lambda *given: routings.append(given[-1]) or buffers(*given))
+    groups = {"label": "t", "by": "e", "sizes": [5, 0, 12], "source_rows": 7}
+    case = {"name": "x", "eq": "tk,enk->tn", "extents": {"t": 20, "e": 3, "n": 16, "k": 32}, "dtype": "bf16"}
+    (tmp_path / "mine.jsonl").write_text(json.dumps(case | {"groups": groups}))
+    assert main(["tune", str(tmp_path / "mine.jsonl"), "--seconds", "0.001"]) == 0
+    assert set(map(tuple, routings)) == {(5, 0, 12)}
+    assert len(tuning_file.read(tuning_path)) == 1
+
+
 def test_ctrl_c_keeps_what_is_tuned(tuning_path, command_on_the_emulator, capsys):
     def until_one_is_saved(choice, round_):
         if tuning_file.read(tuning_path):

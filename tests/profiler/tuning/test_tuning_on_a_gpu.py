@@ -51,6 +51,16 @@ def test_an_epilogue_views_and_a_workspace_limit(tuning_path):
     testing.assert_equal(plan(a, b, c=bias), (a.double() @ b.double().T + bias).relu())
 
 
+def test_a_tuned_grouped_plan_serves_any_routing(tuning_path):
+    x, w = integers(200, 64, dtype=torch.bfloat16), integers(3, 128, 64, dtype=torch.bfloat16, seed=1)
+    groups = einfold.Groups("t", by="e", ends=torch.tensor([150, 150, 200], dtype=torch.int32, device="cuda"))
+    plan = einfold.plan("tk,enk->tn", x, w, groups=groups)
+    [outcome] = plan.tune(seconds=0.01)
+    assert outcome.candidates > 1
+    assert "tuned:" in str(plan)
+    testing.assert_equal(plan(x, w, groups=groups), torch.cat([x[:150] @ w[0].T, x[150:] @ w[2].T]))
+
+
 def test_a_plan_with_a_config_is_refused():
     with pytest.raises(ValueError, match="Config"):
         einfold.plan("km->m", integers(8, 8), config=einfold.Config(split_k=2)).tune()
