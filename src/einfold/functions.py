@@ -9,7 +9,7 @@ import numpy as np
 from .arrays import Array, library_of
 from .core.config import Config
 from .core.problem import Activation
-from .frontend.arguments import Groups, Scale, take_apart
+from .frontend.arguments import Groups, Scale, needs_taking_apart, take_apart
 from .frontend.dispatch import Dispatcher
 from .frontend.fallbacks import library_call
 from .frontend.notation import read_axes
@@ -108,7 +108,7 @@ def contract(
         "contract", subscripts, precision, None, None, "safe", optimize, max_bytes,
         out_dtype, accumulate, conj_a, conj_b, config, activation, conj,
     )  # fmt: skip
-    if groups is None and not (isinstance(scale_a, Scale) or isinstance(scale_b, Scale)):
+    if groups is scale_a is scale_b is None or not needs_taking_apart(groups, scale_a, scale_b):
         return _run(request, operands, out, c, alpha, beta, workspace, stream, scale_a, scale_b)
     fields, arrays = take_apart(groups, scale_a, scale_b)
     return _run(request + fields, operands, out, c, alpha, beta, workspace, stream, *arrays)
@@ -137,7 +137,7 @@ def gemm(
     """Compute `alpha * a @ b + beta * c`. This is `contract("...mk,...kn->...mn", a, b, c, ...)`."""
     options = out_dtype, accumulate, conj_a, conj_b, config, activation
     request = "gemm", "...mk,...kn->...mn", precision, *_NO_EINSUM_OPTIONS, *options
-    if not (isinstance(scale_a, Scale) or isinstance(scale_b, Scale)):
+    if scale_a is scale_b is None or not needs_taking_apart(None, scale_a, scale_b):
         return _run(request, (a, b), out, c, alpha, beta, workspace, stream, scale_a, scale_b)
     fields, arrays = take_apart(None, scale_a, scale_b)
     return _run((*request, (), *fields), (a, b), out, c, alpha, beta, workspace, stream, *arrays)

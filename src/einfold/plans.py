@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .arrays import Array, Library, Operand, Spec
 from .core.config import Config
 from .core.problem import SCALES, Activation
-from .frontend.arguments import Groups, Scale, take_apart
-from .frontend.call import Call, converted, describe_call, name_arrays, split_workspace, without_host_runs
+from .frontend.arguments import Groups, Scale, needs_taking_apart, take_apart
+from .frontend.call import Call, converted, describe_call, name_arrays, split_host_runs, split_workspace
 from .frontend.dispatch import Dispatcher, forget_warm_calls
 from .frontend.fallbacks import refuse_overrides
 from .frontend.host_runs import HostRuns
@@ -63,7 +63,7 @@ class Plan:
     ) -> Array:
         """Run on data at any address. The numbers, `workspace` and `stream` default to those given to `plan`."""
         defaults, request, runs, rows = self._defaults, self._request, None, None
-        if groups is not None or isinstance(scale_a, Scale) or isinstance(scale_b, Scale):
+        if not (groups is scale_a is scale_b is None) and needs_taking_apart(groups, scale_a, scale_b):
             fields, (scale_a, scale_b, runs, rows) = take_apart(groups, scale_a, scale_b)
             request += fields
         return self._dispatcher.run(
@@ -182,8 +182,8 @@ def _scale_in_words(scale: tuple[Any, Any] | None) -> str:
 
 
 def _adopted(named: dict[str, Array | Spec]) -> tuple[Library | None, dict[str, Array]]:
-    """Those that are neither Specs nor runs on the host, and their library."""
-    arrays = {name: x for name, x in without_host_runs(named).items() if not isinstance(x, Spec)}
+    """Those that are not Specs, and their library."""
+    arrays = {name: x for name, x in named.items() if not isinstance(x, Spec)}
     if not arrays:
         return None, {}
     refuse_overrides(arrays)
@@ -245,16 +245,17 @@ def plan(
         _, beta, scaling = read_scalars(alpha, beta, c is not None, number_a, number_b)
         limit, buffer = split_workspace(workspace)
         named = name_arrays(operands, (c, scale_a, scale_b, runs, rows, out, buffer))
-        library, arrays = _adopted(named)
-        call = describe_call(request, library, named | arrays, limit, scaling)
+        on_device, host_runs = split_host_runs(request, named)
+        library, arrays = _adopted(on_device)
+        call = describe_call(request, library, named | arrays | host_runs, limit, scaling)
         has_buffers = call.out or call.buffer
         addresses = {name: library.address(x) for name, x in arrays.items()} if library and has_buffers else {}
         # Runs on the host are copied before anything is written, so any address that no array has will do for them.
-        in_order = [addresses.get(name, 0) for name in named] if len(addresses) == len(without_host_runs(named)) else []
+        in_order = [addresses.get(name, 0) for name in named] if len(addresses) == len(on_device) else []
         if call.out and in_order:
             call = call._replace(out_overlaps=Aliasing(call).out_overlaps(in_order))
         program = plan_call(call)
-        if runs is not None and "runs" not in arrays and not isinstance(runs, Spec):
+        if host_runs and not isinstance(runs, Spec):
             HostRuns(request, program.equation.extents).checked_ends(runs)
         if call.buffer:
             check_buffer(call.buffer.spec, program.workspace_size)

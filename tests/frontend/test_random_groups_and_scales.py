@@ -1,7 +1,5 @@
 """Groups and Scales among any other modes, in any layout and with any routing."""
 
-import os
-
 import numpy as np
 from backends import NUMPY, TORCH, ints
 from frontend.by_hand import check_contract, scale_of
@@ -11,7 +9,6 @@ from strided_operands import operands_of
 
 from einfold import Groups, Scale
 
-EXAMPLES = int(os.environ.get("N", 150))
 EXTENTS = st.sampled_from([3, 2, 5, 4, 7, 1] * 4 + [0])
 TYPES = st.sampled_from(["float32", "float64", "complex128", "int64"])
 
@@ -77,7 +74,7 @@ def draw_call(draw, terms, output, extents, groups=None):
     check_contract(on, f"{','.join(terms)}->{output}", a, b, dtype, **arguments)
 
 
-@settings(max_examples=EXAMPLES, phases=["generate"])
+@settings(max_examples=150)
 @given(st.data())
 def test_groups(data):
     draw = data.draw
@@ -93,7 +90,7 @@ def test_groups(data):
     draw_call(draw, terms, output, extents, Groups("t", by="e", rows=rows, **runs))
 
 
-@settings(max_examples=EXAMPLES, phases=["generate"])
+@settings(max_examples=150)
 @given(st.data())
 def test_scales(data):
     *terms, output = draw_tensors(data.draw, "i", "i", "")

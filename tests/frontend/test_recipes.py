@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import einfold
-from einfold import Spec
+from einfold import Groups, Spec
 from einfold.arrays.spec import dense_strides
 from einfold.core.sampled_lru import SampledLru
 from einfold.engines.cpu.engine import CpuEngine
+from einfold.engines.cuda.engine import CudaEngine
 from einfold.engines.protocol import Schedule
 from einfold.frontend import planner, recipes
 from einfold.frontend.dispatch import forget_warm_calls
@@ -61,6 +62,28 @@ def random_call(form, numbers):
     return [f"{','.join(terms)}->{''.join(output)}", *map(spec, terms)], options
 
 
+def random_grouped_call(form, numbers):
+    extents = {label: 1 if form.random() < 0.1 else numbers.choice([2, 3, 8, 70]) for label in "tenk"}
+    source_rows = 1 if form.random() < 0.1 else numbers.choice([2, 9, 300])
+    device = form.choice(["cpu", "h100"])
+
+    def spec(labels, dtype="float32", **others):
+        shape = [(extents | others)[x] + (numbers.random() < 0.01) for x in labels]
+        strides = dense_strides(shape, numbers.sample(range(len(shape)), len(shape)))
+        odd = [form.choice([1] * 8 + [0]) * numbers.choice([1] * 9 + [2]) * stride for stride in strides]
+        return Spec(shape, dtype, strides=odd, device=device)
+
+    *terms, output = form.choice([("tk", "enk", "tn"), ("ekn", "kt", "nt"), ("tnk", "kt", "en")])
+    rows = spec("t", numbers.choice(["int32"] * 5 + ["int64"])) if form.random() < 0.5 else None
+    first = next(term for term in terms if "t" in term)
+    operands = [spec(term, t=source_rows) if rows and term is first else spec(term) for term in terms]
+    ends = Spec(extents["e"], "int64") if numbers.random() < 0.2 else spec("e", "int64")
+    options = {name: spec("e" * ("t" in output) + output, t=1) for name in ("c", "scale_b") if form.random() < 0.3}
+    options |= {"out": spec(output)} if form.random() < 0.3 else {}
+    options["groups"] = Groups("t", by="e", ends=ends, rows=rows)
+    return [f"{','.join(terms)}->{output}", *operands], options
+
+
 def outcome(arguments, options):
     try:
         program = einfold.plan(*arguments, **options)._program
@@ -69,23 +92,25 @@ def outcome(arguments, options):
     return program.equation, program.result, [(step.title, *step[2:]) for step in program.steps]
 
 
-def test_a_recipe_changes_no_plan_and_no_error(monkeypatch):
+@pytest.mark.parametrize(("make_call", "examples"), [(random_call, 300), (random_grouped_call, 200)])
+def test_a_recipe_changes_no_plan_and_no_error(monkeypatch, make_call, examples):
     monkeypatch.setattr(CpuEngine, "schedule", lambda *_: Schedule(None, ()))
+    monkeypatch.setattr(CudaEngine, "schedule", lambda *_: Schedule(None, ()))
     monkeypatch.setattr(CpuEngine, "shortcut", lambda *_: None)
     follow, followed = planner.follow_recipe, []
     monkeypatch.setattr(planner, "follow_recipe", lambda call: followed.append(follow(call)) or followed[-1])
 
-    @settings(max_examples=300)
+    @settings(max_examples=examples)
     @given(st.integers(0, 2**32))
     def check(seed):
-        calls = [random_call(Random(seed), Random(seed + index)) for index in range(1, 5)]
+        calls = [make_call(Random(seed), Random(seed + index)) for index in range(1, 5)]
         with no_recipes():
             in_turn = [outcome(*call) for call in calls]
         with mock.patch.object(planner, "follow_recipe", return_value=None):
             assert in_turn == [outcome(*call) for call in calls]
 
     check()
-    assert sum(map(bool, followed)) > 200
+    assert sum(map(bool, followed)) > examples * 2 // 3
 
 
 CALLS = {

@@ -124,7 +124,7 @@ class DLPack(Library):
         return self, *map(self.describe, arrays)
 
     def is_on_host(self, array: Array) -> bool:
-        return type(array) is not Borrowed and int(array.__dlpack_device__()[0]) in _HOSTS
+        return int(array.__dlpack_device__()[0]) in _HOSTS
 
     def adopt(self, array: Array) -> Array:
         borrowed = borrow(array)

@@ -48,6 +48,10 @@ class Scale:
         return f"Scale({self.values!r}, {self.labels!r}{f', block={self.block}' if self.block else ''})"
 
 
+def needs_taking_apart(groups: Groups | None, scale_a: Any, scale_b: Any) -> bool:
+    return groups is not None or isinstance(scale_a, Scale) or isinstance(scale_b, Scale)
+
+
 def take_apart(groups: Groups | None, scale_a: Any, scale_b: Any) -> tuple[tuple[Any, Any], tuple[Any, ...]]:
     """A Request's `groups` and `scales`; and the `scale_a`, `scale_b`, `runs` and `rows` of `Dispatcher.run`."""
     labels_a = labels_b = None

@@ -12,7 +12,7 @@ from einfold.core.problem import EPILOGUE_INPUTS, Role
 from einfold.engines import engine_for
 from einfold.engines.protocol import GROUPING_TABLE, Engine, Threads
 
-from .host_runs import describe_host_runs, is_on_host
+from .host_runs import is_on_host, spec_of
 from .request import UNSCALED, Request, Scaling, check_operand_count, whole_count
 
 WRITTEN = ("out", "workspace")
@@ -114,6 +114,12 @@ def without_host_runs(arrays: dict[str, Array]) -> dict[str, Array]:
     return arrays
 
 
+def split_host_runs(request: Request, arrays: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Spec]]:
+    """The same, and a Spec in place of any runs on the host."""
+    others = without_host_runs(arrays)
+    return others, {} if others is arrays else {"runs": spec_of(request, arrays["runs"])}
+
+
 def converted(arrays: Mapping[str, Array]) -> tuple[Library, dict[str, Array]]:
     """The one library of a call's arrays, and each as a plain array of it."""
     libraries = {name: _library_of_named(name, array) for name, array in arrays.items()}
@@ -145,19 +151,20 @@ def check_devices(devices: Mapping[str, object]) -> None:
 
 
 def describe_call(
-    request: Request, library: Library | None, arrays: dict[str, Array | Spec], limit: int | None, scaling: Scaling
+    request: Request, library: Library | None, arrays: Mapping[str, Array | Spec], limit: int | None, scaling: Scaling
 ) -> Call:
-    """`arrays` are the library's, adopted, or Specs. With no library, they are all Specs, but for runs on the host."""
+    """`arrays` are the library's, adopted, or Specs. With no library, they are all Specs. So are host runs."""
     described = {
         name: Operand(x) if library is None or isinstance(x, Spec) else library.describe(x)
-        for name, x in without_host_runs(arrays).items()
+        for name, x in arrays.items()
     }
+    host_runs = None
+    if "runs" in described and described["runs"].spec.device == "cpu":
+        host_runs = Operand(spec_of(request, described.pop("runs").spec))
     device = described["operand 0"].spec.device
     for operand in described.values():
         if operand.spec.device != device:
             check_devices({name: each.spec.device for name, each in described.items()})
-    if len(described) < len(arrays):
-        described["runs"] = describe_host_runs(request, arrays["runs"])
     library, torch_rules = (library, library.torch_rules) if library else library_for_specs(device)
     request, engine = request.checked(), engine_for(device)
     if not library.has_strides:
@@ -166,5 +173,5 @@ def describe_call(
     c, scale_a, scale_b, runs, rows, out, buffer = map(described.pop, EXTRAS, _NONE_OF_THEM)
     threaded = library if engine.has_threads else NUMPY  # so that a GPU's plan serves every library
     settings = torch_rules, tf32, threaded.has_threads, threaded.thread_setting
-    operands = tuple(described.values())
+    operands, runs = tuple(described.values()), runs or host_runs
     return Call(request, operands, c, scale_a, scale_b, out, buffer, limit, scaling, *settings, None, False, runs, rows)

@@ -110,7 +110,8 @@ def _check_arguments(call: Call, equation: Equation, shape: Shape) -> None:
             raise ValueError(f"{name} would span more than 2**62 bytes: it is {operand.spec}.")
     if call.out and overlaps_itself(call.out.spec):
         raise ValueError(f"out overlaps itself: it has shape {shape} and strides {call.out.spec.strides}.")
-    check_epilogue_inputs(call, equation)
+    if call.epilogue_inputs or request.scales:
+        check_epilogue_inputs(call, equation)
     if request.conj_b and len(call.operands) < 2:
         raise ValueError("conj_b is set, but there is no b.")
     for label, _ in (request.config and request.config.tile_by_label) or ():

@@ -10,9 +10,9 @@ from einfold.arrays import BY_TYPE, NUMPY, Array, Library, library_of
 from einfold.core.forks import delays_fork
 from einfold.core.sampled_lru import SampledLru, Stamped
 
-from .call import WRITTEN, converted, describe_call, name_arrays, split_workspace, without_host_runs
+from .call import WRITTEN, converted, describe_call, name_arrays, split_host_runs, split_workspace, without_host_runs
 from .fallbacks import library_call, numpy_fallback, refuse_overrides
-from .host_runs import count_of, integers, is_on_host
+from .host_runs import count_of, integers, is_on_host, spec_of
 from .loading import ArrayFunction, Planner, load_call
 from .request import REPORTED, UNSCALED, Request, Scaling, read_scalars, split_scale
 
@@ -157,13 +157,13 @@ class Dispatcher:
         self, key: Any, request: Request, library: Library, named: dict[str, Array], limit: int | None, scaling: Scaling
     ) -> _Entry | None:
         """What `_prepare` comes to for arrays that need no converting and no tracing. None for any others."""
-        # A dtype may be one of NumPy's own.
-        if request.dtype is not None or not library.are_plain(without_host_runs(named).values()):
+        signed, host_runs = split_host_runs(request, named)
+        if request.dtype is not None or not library.are_plain(signed.values()):  # a dtype may be one of NumPy's own
             return None
         for name in WRITTEN:
             if name in named:
                 library.check_writeable(name, named[name])
-        warm, call = self._warm, describe_call(request, library, named, limit, scaling)
+        warm, call = self._warm, describe_call(request, library, signed | host_runs, limit, scaling)
         entry = _Entry(load_call(call, library, self._plan), call.device, library)
         warm.add(key, entry)
         return entry
@@ -175,6 +175,7 @@ class Dispatcher:
         if self._tracer:
             refuse_overrides(named)
         library, signed = converted(without_host_runs(named))
+        has_host_runs = len(signed) < len(named)
         tracer = self._tracer if library.is_traced(signed.values()) else None
         may_loop = library is NUMPY and scaling == UNSCALED and not (self._only_planned or request.groups)
         if may_loop and (run := numpy_fallback(request, signed)):
@@ -190,12 +191,13 @@ class Dispatcher:
             key = entry = None
         if entry is not None:
             return entry, arrays
-        if tracer and len(signed) < len(named):
+        if tracer and has_host_runs:
             run, device = _traced_with_host_runs(tracer, request, library, named, limit, scaling)
         elif tracer:
             run, device = tracer.prepare(request, library, named, limit, scaling)
         else:
-            call = describe_call(request, library, named, limit, scaling)
+            host_runs = {"runs": spec_of(request, named["runs"])} if has_host_runs else {}
+            call = describe_call(request, library, signed | host_runs, limit, scaling)
             run, device = load_call(call, library, self._plan), call.device
         if self._tracer and "out" not in named and (as_subclass := library.subclass_maker(signed.values())):
             run = _followed_by(run, as_subclass)

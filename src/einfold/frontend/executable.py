@@ -49,7 +49,7 @@ class Executable:
                 offsets.append(step.scratch_offset)
             grouping = (runs, rows) if step.problem.grouping else ()
             pick = itemgetter(*map(positions.__getitem__, step.slots), scratch, *grouping)
-            if any(step.shifts):
+            if step.shifts:
                 launcher = _shifted(launcher, (*step.shifts, 0))
             scaled_in = scalar if step.has_epilogue and any(call.scaling) else None
             loaded.append((launcher, pick, as_type(alpha, scalar), as_type(beta, scalar), scaled_in))

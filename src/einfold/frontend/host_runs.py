@@ -1,16 +1,19 @@
 """A Groups' sizes or ends on the host. They may be of any library, whatever the operands' is."""
 
+import ctypes
 import operator
 import struct
-from array import array
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from einfold.arrays import Array, Operand, Spec, library_of
+from einfold.arrays import Array, Spec, library_of
+from einfold.arrays.spec import exact_spec
 from einfold.core.dtypes import int64
 
 from .request import Request
+
+_NOT_INTEGERS = "{} must be a list or a vector of integers."
 
 
 def is_on_host(runs: Array | Spec) -> bool:
@@ -18,10 +21,10 @@ def is_on_host(runs: Array | Spec) -> bool:
 
 
 def count_of(runs: Array) -> int:
-    """All that a plan depends on. It is -1 for what `integers` will refuse."""
+    """All that a plan depends on. It is -1 for what has no length."""
     try:
         shape = getattr(runs, "shape", None)
-        return len(_listed(runs)) if shape is None else shape[0]  # type: ignore[no-any-return]
+        return len(_listed(runs)) if shape is None else shape[0]
     except (TypeError, IndexError):
         return -1
 
@@ -32,20 +35,22 @@ def name_of_runs(request: Request) -> str:
     return f"The {'sizes' if are_sizes else 'ends'} of index {label}"
 
 
-def describe_host_runs(request: Request, runs: Array | Spec) -> Operand:
-    """As an engine gets them: contiguous int64."""
-    if not isinstance(runs, Spec):
-        return Operand(Spec(len(integers(request, runs)), int64))
-    if runs.dtype.kind not in ("int", "uint") and runs.size:
+def spec_of(request: Request, runs: Array | Spec) -> Spec:
+    """As an engine gets them: contiguous int64. The values of an array are checked on each call."""
+    if isinstance(runs, Spec) and runs.dtype.kind not in ("int", "uint") and runs.size:
         raise TypeError(f"{name_of_runs(request)} must be integers, not {runs.dtype}.")
-    return Operand(Spec(runs.shape, int64))
+    if (count := count_of(runs)) < 0:
+        raise TypeError(_NOT_INTEGERS.format(name_of_runs(request)))
+    if len(shape := getattr(runs, "shape", (count,))) != 1:
+        raise ValueError(f"{name_of_runs(request)} must be a vector, but have shape {tuple(shape)}.")
+    return exact_spec((count,), int64, (1,), "cpu")
 
 
 def integers(request: Request, runs: Array) -> list[int]:
     try:
         return [*map(operator.index, _listed(runs))]
     except TypeError:
-        raise TypeError(f"{name_of_runs(request)} must be a list or a vector of integers.") from None
+        raise TypeError(_NOT_INTEGERS.format(name_of_runs(request))) from None
 
 
 def _listed(runs: Array) -> Array:
@@ -59,15 +64,17 @@ class HostRuns:
 
     def __init__(self, request: Request, extents: dict[str, int]) -> None:
         label, by, self._are_sizes = request.groups
-        self._request, self._extent, self._pack = request, extents[label], struct.Struct(f"{extents[by]}q").pack
+        self._request, self._extent = request, extents[label]
+        self._new_ends, self._pack_into = ctypes.c_int64 * extents[by], struct.Struct(f"{extents[by]}q").pack_into
 
-    def checked_ends(self, runs: Array) -> "array[int]":
+    def checked_ends(self, runs: Array) -> "ctypes.Array[ctypes.c_int64]":
         # An array's own list holds Python's numbers. Another may hold NumPy's, whose sums would wrap.
         numbers = runs.tolist() if hasattr(runs, "tolist") else integers(self._request, runs)
         try:
             ends = [*accumulate(numbers)] if self._are_sizes else numbers
             if ends == sorted(ends) and (not ends or (ends[0] >= 0 and ends[-1] <= self._extent)):
-                return array("q", self._pack(*ends))
+                self._pack_into(checked := self._new_ends(), 0, *ends)
+                return checked
         except (TypeError, struct.error):
             pass
         raise ValueError(f"{name_of_runs(self._request)} {self._fault(integers(self._request, runs))}.")

@@ -4,6 +4,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
+from ctypes import addressof
 
 from numpy.exceptions import ComplexWarning
 
@@ -193,7 +194,7 @@ class _AnySteps:
         if self._host_runs:
             at = self._runs_at
             ends = self._host_runs.checked_ends(arrays[at])  # alive until the call returns
-            addresses = [*map(address, arrays[:at]), ends.buffer_info()[0], *map(address, arrays[at + 1 :])]
+            addresses = [*map(address, arrays[:at]), addressof(ends), *map(address, arrays[at + 1 :])]
         else:
             addresses = [*map(address, arrays)]
         if self._aliasing:

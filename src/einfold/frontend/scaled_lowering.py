@@ -78,7 +78,7 @@ class ScaledLowering(Lowering):
             if not all(operand.strides.get(label) for label in _varying(scale)):
                 return False  # the operand is broadcast, so the mode would not count as its own
             if scale.element.dtype != float32:
-                if self._types.scalar != float32:
+                if not self._types.scalar == self._types.accumulator == float32:
                     return False
                 labels, counts = _varying(scale), self._value_counts(role, scale)
                 strides = dense_strides([counts[label] for label in labels])

@@ -8,6 +8,8 @@ from .call import Call
 from .groups import stored_extents
 from .notation import labels_of_tensor
 
+MAX_BLOCKED = 6  # labels of one Scale. Each that has a partial block doubles the steps that apply the scale.
+
 
 def is_labelled(call: Call, role: Role) -> bool:
     """Whether the caller gave it as a Scale."""
@@ -80,6 +82,10 @@ def _check_scale(call: Call, equation: Equation, role: Role) -> None:
     for label in blocks:
         if label not in labels:
             raise ValueError(f"{role} has a block for index {label}, which is not one of its labels.")
+    if len(blocks) > MAX_BLOCKED:
+        raise ValueError(
+            f"A Scale may have blocks along {MAX_BLOCKED} labels, but {role} has them along {len(blocks)}."
+        )
 
     kept, own = _epilogue_labels(call, equation), equation.inputs[operand] if operand < len(call.operands) else ()
     summed = [label for label in labels if label not in kept]

@@ -11,8 +11,7 @@ from einfold.core.interop import viewer
 from einfold.core.problem import Problem
 from einfold.engines.protocol import Addresses, Engine, Launcher, Schedule, Threads
 
-from .bind.passes import NativePass, NumPyPass, Pass, bind, bind_group, bind_groups, even_group
-from .decide.groups import GroupedPass, grouped_pass
+from .bind.passes import NativePass, NumPyPass, Pass, bind
 from .decide.planner import Choice, decide, uses_threads
 from .runtime.numpy_route import numpy_launcher, shortcut
 from .runtime.thread_limits import allowed_threads
@@ -35,7 +34,9 @@ class CpuEngine(Engine[Choice, Pass]):
     ) -> Schedule[Choice, Pass]:
         problem = problem.fused()
         if problem.grouping:
-            return bind_groups(grouped_pass(problem, threads or Threads(), workspace_limit))
+            from .bind.groups import bind_groups
+
+            return bind_groups(problem, threads or Threads(), workspace_limit)
         return bind(problem, decide(problem, threads or Threads(), workspace_limit))
 
     def load(self, schedules: Sequence[Schedule[Choice, Pass]]) -> list[Launcher]:
@@ -43,8 +44,10 @@ class CpuEngine(Engine[Choice, Pass]):
 
     @delays_fork
     def kernels(self, schedule: Schedule[Choice, Pass]) -> Iterable[Hashable]:
-        if isinstance(schedule.passes[0], GroupedPass):
-            schedule = even_group(schedule.passes[0])
+        if not isinstance(first := schedule.passes[0], NumPyPass | NativePass):
+            from .bind.groups import even_group
+
+            schedule = even_group(first)
         if not (designs := [each.design for each in schedule.passes if isinstance(each, NativePass)]):
             return ()
         from .runtime.catalogue import common_kernels, kernels_of
@@ -90,18 +93,13 @@ class CpuEngine(Engine[Choice, Pass]):
 def _load(each: Pass) -> Launcher:
     if isinstance(each, NumPyPass):
         return numpy_launcher(*each)
-    if isinstance(each, GroupedPass):
-        from .runtime.groups import GroupedLauncher
+    if isinstance(each, NativePass):
+        from .runtime.launcher import NativeLauncher  # loads LLVM
 
-        return GroupedLauncher(each, _load_group)
-    from .runtime.launcher import NativeLauncher  # loads LLVM
+        return NativeLauncher(each)
+    from .runtime.groups import GroupedLauncher
 
-    return NativeLauncher(each)
-
-
-def _load_group(problem: Problem, threads: Threads) -> Launcher:
-    (only,) = bind_group(problem, threads).passes
-    return _load(only)
+    return GroupedLauncher(each, _load)
 
 
 def _in_turn(first: Launcher, reduction: Launcher | None = None) -> Launcher:

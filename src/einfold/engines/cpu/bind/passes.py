@@ -1,14 +1,15 @@
 """Turns a problem and its Choice into a Schedule: one pass, or two if K is split."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from einfold.core.problem import Modes, Problem
-from einfold.core.rounding import ceil_div
 from einfold.engines.cpu.decide.design import Blocks, Design
-from einfold.engines.cpu.decide.groups import GroupedPass
-from einfold.engines.cpu.decide.planner import Choice, decide, in_order, slices_bytes, split
-from einfold.engines.protocol import Schedule, Threads
+from einfold.engines.cpu.decide.planner import Choice, in_order, slices_bytes, split
+from einfold.engines.protocol import Schedule
+
+if TYPE_CHECKING:  # only a grouped problem waits for the import
+    from einfold.engines.cpu.decide.groups import GroupedPass
 
 
 class NumPyPass(NamedTuple):
@@ -25,14 +26,14 @@ class NativePass(NamedTuple):
     slices: int
 
 
-Pass = NumPyPass | NativePass | GroupedPass
+Pass: TypeAlias = "NumPyPass | NativePass | GroupedPass"
 
 
 def bind(problem: Problem, choice: Choice) -> Schedule[Choice, Pass]:
     """Of two passes, the first writes partial sums to the workspace as its D, and the second reads them as its A."""
     if (design := choice.design) is None:
         lines = ["route NumPy, as it is small"] if choice.route == "numpy" else ["route BLAS", "copies 0"]
-        return Schedule(choice, (NumPyPass(problem, choice),), 0, lambda: lines)
+        return Schedule(choice, (NumPyPass(problem, choice),), 0, partial(tuple, lines))
     if not choice.reduction:
         only = NativePass(design, in_order(problem, design), choice.blocks, 1)
         return Schedule(choice, (only,), 0, partial(_summary, only))
@@ -40,27 +41,6 @@ def bind(problem: Problem, choice: Choice) -> Schedule[Choice, Pass]:
     first = NativePass(design.into_slices, modes, choice.blocks, choice.split_k)
     passes = first, *bind(reduction, choice.reduction).passes
     return Schedule(choice, passes, slices_bytes(problem, choice.split_k), partial(_summary, first))
-
-
-def bind_groups(grouped: GroupedPass) -> Schedule[Choice, Pass]:
-    def summary() -> tuple[str, ...]:
-        gathers = [f"gathers up to {grouped.most_rows} rows at a time"] * bool(grouped.gathers)
-        return "one product for each group. For groups of equal size:", *even_group(grouped).summary, *gathers
-
-    return Schedule(Choice("groups"), (grouped,), grouped.workspace_size, summary)
-
-
-def bind_group(problem: Problem, threads: Threads) -> Schedule[Choice, Pass]:
-    """K is not split, since the workspace was sized before the group's size was known."""
-    return bind(problem, decide(problem, threads, workspace_limit=0))
-
-
-def even_group(grouped: GroupedPass) -> Schedule[Choice, Pass]:
-    """That of one group, if all had the same size."""
-    problem, grouping = grouped.problem, grouped.problem.grouping
-    assert grouping
-    extent = ceil_div(problem.mode(grouping.label).extent, problem.mode(grouping.by).extent)
-    return bind_group(grouped.group.of_size(min(extent, grouped.most_rows)), grouped.threads)
 
 
 def _summary(native: NativePass) -> tuple[str, ...]:

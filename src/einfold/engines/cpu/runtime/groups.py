@@ -8,12 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from einfold.core.dtypes import int64
+from einfold.core.forks import delays_fork
 from einfold.core.interop import viewer
 from einfold.core.problem import ROLES, Problem, size
+from einfold.engines.cpu.bind.groups import bind_group
+from einfold.engines.cpu.bind.passes import Pass
 from einfold.engines.cpu.decide.groups import Gather, Group, GroupedPass
+from einfold.engines.cpu.decide.planner import Choice, is_small
 from einfold.engines.protocol import WORKSPACE, Addresses, Launcher, Threads
 
-Loader = Callable[[Problem, Threads], Launcher]  # for a fused dense problem, with no workspace
+from .numpy_route import matmul_of_groups
+
+Loader = Callable[[Pass], Launcher]
 _KINDS_KEPT, _SIZES_KEPT = 256, 4096
 _COPIED_BYTES = 1 << 20  # the most that NumPy's indexing allocates at a time, but for one row
 
@@ -29,8 +35,13 @@ _launchers_of = lru_cache(_KINDS_KEPT)(_Launchers)
 
 
 @lru_cache(_SIZES_KEPT)
-def _launcher_of(launchers: _Launchers, extent: int) -> Launcher:
-    return launchers.load(launchers.group.of_size(extent), launchers.threads)
+@delays_fork
+def _launcher_of(launchers: _Launchers, extent: int) -> tuple[Launcher, bool]:
+    """And whether it is one short call of `numpy.matmul`."""
+    problem = launchers.group.of_size(extent)
+    schedule = bind_group(problem, launchers.threads)
+    (only,) = schedule.passes
+    return launchers.load(only), schedule.choice == Choice("blas") and is_small(problem)
 
 
 class GroupedLauncher:
@@ -44,7 +55,9 @@ class GroupedLauncher:
         self._is_summed = grouped.group.is_summed
         self._products = _launchers_of(grouped.group, threads, load)
         self._no_terms = _launchers_of(grouped.no_terms, threads, load)
-        self._row_steps, self._group_steps = problem.byte_strides(ragged), problem.byte_strides(by)
+        steps = zip(range(len(ROLES)), problem.byte_strides(by), problem.byte_strides(ragged), strict=True)
+        self._steps = [each for each in steps if any(each[1:])]
+        self._matmul = matmul_of_groups(problem)
         self._ends = viewer([by.extent], [1], int64)
         self._rows = grouping.rows and viewer([ragged.extent], [grouping.rows.stride], grouping.rows.dtype)
         self._gathers = [_Gatherer(problem, gather, grouped.most_rows) for gather in grouped.gathers]
@@ -52,23 +65,36 @@ class GroupedLauncher:
     def __call__(self, addresses: Addresses, alpha: Any, beta: Any, stream: int) -> None:
         *tensors, _, runs_address, rows_address = addresses
         rows = self._checked_rows(rows_address)
-        gathers = [(each, each.copier(addresses)) for each in self._gathers]
-        start = 0
+        gathers = [(each.position, each.copier(addresses)) for each in self._gathers]
+        start, may_batch, batch = 0, self._matmul and alpha == 1, []
         for index, end in enumerate(self._ends(runs_address).tolist()):
             if start == end and self._is_summed:
-                _launcher_of(self._no_terms, 1)((*self._shifted(tensors, index, 0), 0), 1, beta, stream)
-            for first in range(start, end, self._most_rows):
-                count, table = min(end - first, self._most_rows), self._shifted(tensors, index, first)
-                for gather, copy in gathers:
-                    table[gather.position] = copy(rows[first : first + count])
-                _launcher_of(self._products, count)((*table, 0), alpha, beta, stream)
-            start = end
+                self._launch_without_terms(1, self._shifted(tensors, index, 0), beta)
+            while start < end:
+                count = min(end - start, self._most_rows)
+                launch, is_matmul = _launcher_of(self._products, count)
+                if is_matmul and may_batch:
+                    batch.append((index, start, start + count))
+                else:
+                    table = self._shifted(tensors, index, start)
+                    for position, copy in gathers:
+                        table[position] = copy(rows[start : start + count])
+                    launch((*table, 0), alpha, beta, stream)
+                start += count
+        if batch and self._matmul:
+            self._matmul(addresses, batch)
         if start < self._extent and not self._is_summed:
-            _launcher_of(self._no_terms, self._extent - start)((*self._shifted(tensors, 0, start), 0), 1, beta, stream)
+            self._launch_without_terms(self._extent - start, self._shifted(tensors, 0, start), beta)
+
+    def _launch_without_terms(self, extent: int, table: list[int], beta: Any) -> None:
+        launch, _ = _launcher_of(self._no_terms, extent)
+        launch((*table, 0), 1, beta, 0)
 
     def _shifted(self, tensors: list[int], group: int, row: int) -> list[int]:
-        steps = zip(tensors, self._group_steps, self._row_steps, strict=True)
-        return [address + group * group_step + row * row_step for address, group_step, row_step in steps]
+        table = tensors.copy()
+        for position, group_step, row_step in self._steps:
+            table[position] += group * group_step + row * row_step
+        return table
 
     def _checked_rows(self, address: int) -> Any:
         if not self._rows:

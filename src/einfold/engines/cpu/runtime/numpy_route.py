@@ -3,7 +3,7 @@
 A pass runs on views of addresses, so it serves any library's arrays. A shortcut takes NumPy arrays as they are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, product
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
@@ -86,6 +86,32 @@ def _in_place(problem: Problem, choice: Choice) -> Launcher:
                 d *= alpha
 
     return launch
+
+
+def matmul_of_groups(problem: Problem) -> Callable[[Addresses, Iterable[tuple[int, int, int]]], None] | None:
+    """For a grouped problem whose tensors lie as matrices. It multiplies some groups, each an index, start and end.
+
+    A group costs a fraction of what a launcher of its own would, as the tensors are viewed only once.
+    """
+    grouping = problem.grouping
+    if not grouping or grouping.rows or any(len(modes) != 1 for modes in (problem.m, problem.n, problem.k)):
+        return None
+    ragged, by, m, n, k = problem.mode(grouping.label), problem.mode(grouping.by), problem.m, problem.n, problem.k
+    l = by, *(mode for mode in problem.l if mode != by)
+    a_at, b_at = _viewer(problem, "a", l + m + k), _viewer(problem, "b", l + k + n)
+    d_at = _viewer(problem, "d", l + m + n)
+    cuts_m, cuts_n, cuts_k, whole = ragged in m, ragged in n, ragged in k, slice(None)
+
+    @delays_fork
+    @_quietly
+    def multiply(addresses: Addresses, groups: Iterable[tuple[int, int, int]]) -> None:
+        a, b, d = a_at(addresses[0]), b_at(addresses[1]), d_at(addresses[3])
+        for index, start, end in groups:
+            run = slice(start, end)
+            rows, columns, terms = run if cuts_m else whole, run if cuts_n else whole, run if cuts_k else whole
+            np.matmul(a[index, ..., rows, terms], b[index, ..., terms, columns], d[index, ..., rows, columns])
+
+    return multiply
 
 
 def _with_copies(problem: Problem, choice: Choice) -> Launcher:
