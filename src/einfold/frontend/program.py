@@ -45,7 +45,8 @@ class Program:
         for number, step in enumerate(self.steps, 1):
             problem = step.problem
             groups = zip("MNKL", (problem.m, problem.n, problem.k, problem.l), strict=True)
-            temporary = f", into a temporary of {problem.bytes_of('d')} bytes" * (RESULT not in step.slots)
+            target = "{} bytes of a temporary" if step.shifts else "a temporary of {} bytes"
+            temporary = f", into {target.format(problem.bytes_of('d'))}" * (RESULT not in step.slots)
             yield f"step {number}: {step.title}{temporary}"
             yield f"  modes {' | '.join(_group(name, modes) for name, modes in groups)}"
             yield f"  types {_types(problem)}"
