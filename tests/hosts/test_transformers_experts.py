@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.integrations.moe import use_experts_implementation
 
 import einfold
+from einfold.frontend.program import listeners
 from einfold.integrations.transformers import experts_forward
 
 einfold.integrations.transformers.register()
@@ -26,6 +27,14 @@ CONFIGS = {
 }
 
 
+@pytest.fixture
+def grouped_steps():
+    steps = []
+    listeners.append(lambda program: steps.extend(step for step in program.steps if step.problem.grouping))
+    yield steps
+    listeners.pop()
+
+
 def loss_and_gradients(model, words):
     model.zero_grad()
     loss = model(words, labels=words).loss
@@ -35,14 +44,14 @@ def loss_and_gradients(model, words):
 
 @on_torch
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_model_has_the_loss_and_gradients_of_the_eager_one(on, name):
+def test_a_model_has_the_loss_and_gradients_of_the_eager_one(on, name, grouped_steps):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name](), experts_implementation="einfold")
     for parameter in model.to(on.device).parameters():  # biases start at zero
         nn.init.normal_(parameter, std=0.3)
     words = torch.randint(50, (2, 12), device=on.device)
     found = loss_and_gradients(model, words)
-    assert "einfold" in model.config._experts_implementation
+    assert len(grouped_steps) == 2 * 2 * 3 + 2 * 2 * (name == "gpt-oss")  # for each layer, projection and pass; biases
     model.set_experts_implementation("eager")
     torch.testing.assert_close(found, loss_and_gradients(model, words), rtol=1e-4, atol=1e-6)
     model.set_experts_implementation("einfold")

@@ -219,3 +219,11 @@ def test_tf32_follows_the_setting():
     assert_same(einfold.matmul(a, identity), a)
     with jax.default_matmul_precision("tensorfloat32"):
         assert_same(einfold.matmul(a, identity), jnp.ones_like(a))
+
+
+def test_groups_and_scales_are_refused():
+    x, w = jnp.ones((4, 2)), jnp.ones((2, 3, 2))
+    with pytest.raises(TypeError, match="JAX arrays do not take Groups"):
+        einfold.contract("tk,enk->tn", x, w, groups=einfold.Groups("t", by="e", sizes=jnp.array([1, 3])))
+    with pytest.raises(TypeError, match="JAX arrays do not take a Scale"):
+        einfold.contract("tk,enk->ten", x, w, scale_a=einfold.Scale(x, "tk"))

@@ -38,7 +38,7 @@ def experts_forward(
     rows = _project(experts, "down_proj", inner, routing.ends)
     if getattr(experts, "has_post_expert_norm", False):  # older versions lack it
         rows = experts._apply_post_expert_norm(rows, routing.expert_of_row.clamp(max=count - 1).long())
-    slots = _take(rows, routing.row_of_slot, routing.slot_of_row, 1).unflatten(0, (tokens, top_k))
+    slots = torch.unflatten(_take(rows, routing.row_of_slot, routing.slot_of_row, 1), 0, (tokens, top_k))
     mixed: Tensor = contract("tsh,ts->th", slots, top_k_weights, out_dtype=slots.dtype)
     return mixed.to(hidden_states.dtype)
 
@@ -91,7 +91,7 @@ class _Take(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         parts = cotangent.index_select(0, *ctx.saved_tensors)
-        return parts if ctx.copies == 1 else parts.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
+        return parts if ctx.copies == 1 else torch.unflatten(parts, 0, (-1, ctx.copies)).sum(1), None, None, None
 
 
 def _take(x: Tensor, index: Tensor, inverse: Tensor, copies: int) -> Tensor:

@@ -95,7 +95,7 @@ def _over_operand(operation: Operation, index: int, values: Tensor, shape: Seque
 
 def _over_result(operation: Operation, role: Role, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
     """c or a scale, or its tangent, as an array that broadcasts against the result."""
-    (label, by, _), term = operation.request.groups or (None, None, None), operation.output
+    (label, by, _), term = operation.request.groups or ("", "", False), operation.output
     extents, extras = dict(operation.modes(tensors)), operation.extras(tensors)
     if scale := operation.scale(role):
         term = (by, *term) if by and by not in term else term
