@@ -292,8 +292,9 @@ def test_a_gradient_passes_through_8_bit_weights(dtype):
 def test_sizes_on_the_host(kind):
     tensors = LAYER.tensors()
     assert_same_gradients(LAYER, tensors, lambda *x: LAYER.ours(*x, groups=Groups("t", by="e", sizes=kind(SIZES))))
-    with pytest.raises(ValueError, match="sizes of index t add up to 8"):
+    with pytest.raises(ValueError, match="sizes of index t add up to 8") as caught:
         LAYER.ours(*tensors, groups=Groups("t", by="e", sizes=kind([2, 3, 3])))
+    assert str(caught.value).count("got shapes") == 1
 
 
 def test_changing_the_sizes_after_the_call_changes_no_gradient():

@@ -77,6 +77,8 @@ def prepare(
         return _decomposed(operation, specs, call.scaling) if is_taken_apart else partial(_apply, operation)
 
     evaluate = translate(FRAMEWORK, call, evaluator)
+    if request.groups:
+        evaluate = partial(_with_bare_errors, evaluate)
     if len(names) == len(named) and not casts:
         return evaluate, call.device
     is_cast = [name in casts for name in names]
@@ -87,6 +89,15 @@ def prepare(
         return tensors[len(inputs)].copy_(result) if call.out else result
 
     return run, call.device
+
+
+def _with_bare_errors(run: ArrayFunction, tensors: tuple[Tensor, ...], alpha: Number, beta: Number) -> Any:
+    """Bad runs or rows show only in `_unseen`, which leads its error with the call. So will the caller's dispatcher."""
+    try:
+        return run(tensors, alpha, beta)
+    except (TypeError, ValueError) as error:
+        bare = error.__context__
+        raise bare if bare and str(error).endswith(f". {bare}") else error from None
 
 
 def _decomposed(operation: Operation, specs: Sequence[Spec], scaling: Scaling) -> ArrayFunction:
@@ -222,8 +233,9 @@ def _run(operation: Operation, tensors: Sequence[Tensor], alpha: Number, beta: N
     request, _, epilogue, limit, _, _ = operation
     if alpha == 1 and not epilogue and limit is request.groups is None:
         return _unseen.run_plain(request, tuple(tensors))
-    operands = tuple(tensors[: len(operation.inputs)])
-    return _unseen.run(request, operands, alpha=alpha, beta=beta, workspace=limit, **operation.extras(tensors))
+    operands, names = len(operation.inputs), epilogue + operation.indices if request.groups else epilogue
+    inputs: dict[str, Tensor] = dict(zip(names, tensors[operands:], strict=True))
+    return _unseen.run(request, tuple(tensors[:operands]), alpha=alpha, beta=beta, workspace=limit, **inputs)
 
 
 def _shaped(operation: Operation, tensors: Sequence[Tensor]) -> Tensor:
