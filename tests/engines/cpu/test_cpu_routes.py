@@ -165,3 +165,8 @@ def test_a_gemm_of_torch_tensors_leaves_numpys_threads_asleep():
     with on_threads(2):
         assert "route BLAS" in str(einfold.plan("ik,kj", a, a))
         assert "route packed panels" in str(einfold.plan("ik,kj", *[torch.from_numpy(a)] * 2))
+
+
+@pytest.mark.parametrize(("threads", "extent", "is_blas"), [(4, 800, False), (4, 400, True), (2, 800, True)])
+def test_a_brief_matrix_vector_product_leaves_no_threads_of_blas_spinning(threads, extent, is_blas):
+    assert ("route BLAS" in printed("ik,k", (extent, extent), (extent,), threads=threads)) == is_blas

@@ -196,7 +196,10 @@ def _starts_blas_threads(problem: Problem) -> bool:
 def _would_leave_blas_spinning(problem: Problem, threads: Threads) -> bool:
     """For no gain, as the kernels are as fast on a short sum. Spinning threads slow the kernels that follow."""
     m, n, k = size(problem.m), size(problem.n), size(problem.k)
-    if k > _SHORT_SIDE or min(m, n) == 1 or threads.in_kernels == 1:
+    if min(m, n) == 1:  # such a product is over in a small part of the time that they would spin
+        is_brief = problem.bytes < LARGE_GEMM_BYTES and not is_small(problem)
+        return threads.in_kernels > 2 and is_brief and _starts_blas_threads(problem)
+    if k > _SHORT_SIDE or threads.in_kernels == 1:
         return False
     if problem.accumulator.kind == "complex" and threads.in_kernels > 2:  # even a small one would wake them all
         return _starts_blas_threads(problem)
