@@ -46,6 +46,35 @@ def race(title, theirs, equation, operand_sets, settle=lambda: None):
     print(f"{title:56}", *columns, sep="   ")
 
 
+def race_routings(experts=128, tokens=256, width=64):
+    """A grouped call with the same routing each time and with a new one, beside a warm dense call."""
+    x, w = (
+        torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((tokens, width), (experts, width, width))
+    )
+    ends = np.random.default_rng(0).multinomial(tokens, [1 / experts] * experts, CALLS).cumsum(1)
+
+    def grouped(ends):
+        return einfold.contract("tk,enk->tn", x, w, groups=einfold.Groups("t", by="e", ends=ends))
+
+    def microseconds(call, arguments):
+        rounds = []
+        for _ in range(ROUNDS):
+            torch.cuda.synchronize()
+            start = perf_counter()
+            for each in arguments:
+                call(each)
+            rounds.append((perf_counter() - start) / CALLS)
+        return median(rounds) * 1e6
+
+    dense = microseconds(partial(einfold.contract, "tk,nk->tn", x), [w[0]] * CALLS)
+    for place, routings in (
+        ("the GPU", list(torch.tensor(ends, dtype=torch.int32, device="cuda"))),
+        ("the host", list(ends)),
+    ):
+        same, new = microseconds(grouped, routings[:1] * CALLS), microseconds(grouped, routings)
+        print(f"{experts} groups, ends on {place}: the same {same:.1f}, new {new:.1f}; a dense call {dense:.1f}")
+
+
 def main():
     print(f"{'Microseconds: einfold / peer':56}   {'same operands':20}   two sets in turn")
     for equation, count, optimize in NUMPY_CASES:
@@ -63,6 +92,8 @@ def main():
         if equation.startswith("bhqd"):
             sets = [[operand.requires_grad_() for operand in operands] for operands in sets]
             race("  the same, recording for autograd", torch.einsum, equation, sets, torch.cuda.synchronize)
+    if torch.cuda.is_available():
+        race_routings()
 
 
 if __name__ == "__main__":

@@ -205,3 +205,17 @@ def test_bad_scales():
         einfold.contract(
             "abcdefg->", ints(*[1] * 7), scale_a=Scale(ints(*[1] * 7), "abcdefg", block=dict.fromkeys("abcdefg", 2))
         )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "strides", "workspace", "is_permuted"),
+    [(8192, None, None, True), (8192, (1, 8192), None, False), (8192, None, 0, False), (64, None, None, False)],
+)
+def test_only_a_long_product_has_its_scale_made_contiguous_along_the_tokens(tokens, strides, workspace, is_permuted):
+    a, b = (einfold.Spec((rows, 8192), "float8_e4m3fn", device="h100") for rows in (tokens, 8192))
+    scale = einfold.Scale(einfold.Spec((tokens, 64), "float32", strides=strides, device="h100"), "mk", block={"k": 128})
+    *others, product = einfold.plan(
+        "mk,nk->mn", a, b, scale_a=scale, out_dtype="bfloat16", workspace=workspace
+    )._program.steps
+    assert len(others) == is_permuted
+    assert (product.problem.m[0].scale_a == 1) == (is_permuted or bool(strides))

@@ -269,11 +269,11 @@ class Problem:
         def swap(modes: Modes) -> Modes:
             return tuple([Mode(label, extent, b, a, *others) for label, extent, a, b, *others in modes])
 
-        groups = swap(self.n), swap(self.m), swap(self.k), swap(self.l)
+        m, n, k, l = swap(self.n), swap(self.m), swap(self.k), swap(self.l)
         if (grouping := self.grouping) and grouping.gathered:
             grouping = grouping._replace(gathered=tuple([_OTHER_OPERAND.get(role, role) for role in grouping.gathered]))
         rest = self.scale_a, self.scale_b, self.activation, self.tf32, grouping, self.blocks
-        return type(self)(*groups, self.b, self.a, self.c, self.d, self.accumulator, self.scalar, *rest)
+        return type(self)(m, n, k, l, self.b, self.a, self.c, self.d, self.accumulator, self.scalar, *rest)
 
 
 def grouped(kept: Iterable[Mode], summed: Iterable[Mode]) -> tuple[Modes, Modes, Modes, Modes]:

@@ -86,6 +86,10 @@ class Engine(Protocol[_Choice, _Pass]):
         """Whether it can apply this problem's `term_scales`. If not, they must be multiplied into the operands."""
         return False
 
+    def innermost_in_copy(self, problem: Problem, role: Role) -> str | None:
+        """If it would gain from a copy of such a scale, the label that should be contiguous there."""
+        return None
+
     def uses_threads(self, problem: Problem) -> bool:
         """If not, the problem has the same schedule whatever threads are allowed."""
         return False

@@ -11,7 +11,7 @@ from math import gcd
 
 from einfold.arrays.spec import dense_strides
 from einfold.core.dtypes import accumulator_for, float32, real_type
-from einfold.core.problem import SCALES, Element, Role, ScaleBlock
+from einfold.core.problem import SCALES, Element, Problem, Role, ScaleBlock
 from einfold.core.rounding import ceil_div
 
 from .groups import stored_extents
@@ -40,8 +40,8 @@ class ScaledLowering(Lowering):
         if not along_k:
             return self._product(verb, factors, d, inputs)
 
-        if self._engine_scales_terms(factors, d, inputs, along_k):
-            inputs |= {role: self._as_float32(role, inputs[role]) for role in along_k}
+        if problem := self._with_scaled_terms(factors, d, inputs, along_k):
+            inputs |= {role: self._for_engine(role, inputs[role], problem) for role in along_k}
             return self._with_blocks(self._product(verb, factors, d, inputs), inputs, along_k)
         # TF32 may round a scaled copy only if it might have rounded the caller's own operands.
         tf32 = len(factors) == 2 and could_use_tf32(factors[0].element, factors[1].element, self._types.accumulator)
@@ -67,24 +67,25 @@ class ScaledLowering(Lowering):
         blocks = (ScaleBlock(role, *each) for role in along_k for each in self._blocks(role, inputs[role]).items())
         return step._replace(problem=replace(step.problem, blocks=tuple(blocks)))
 
-    def _engine_scales_terms(
+    def _with_scaled_terms(
         self, factors: list[Term], d: Term, inputs: Mapping[Role, Term], along_k: Sequence[Role]
-    ) -> bool:
+    ) -> Problem | None:
+        """The product with these scales as float32, if the engine takes it."""
         if len(factors) != 2:
-            return False
+            return None
         offered = dict(inputs)
         for role in along_k:
             scale, operand = inputs[role], factors[SCALES.index(role)]
             if not all(operand.strides.get(label) for label in _varying(scale)):
-                return False  # the operand is broadcast, so the mode would not count as its own
+                return None  # the operand is broadcast, so the mode would not count as its own
             if scale.element.dtype != float32:
                 if not self._types.scalar == self._types.accumulator == float32:
-                    return False
+                    return None
                 labels, counts = _varying(scale), self._value_counts(role, scale)
                 strides = dense_strides([counts[label] for label in labels])
                 offered[role] = Term(ABSENT, dict(zip(labels, strides, strict=True)), Element(float32))
         step = self._with_blocks(self._product("", factors, d, offered), offered, along_k)
-        return self._call.engine.scales_terms(step.problem)
+        return step.problem if self._call.engine.scales_terms(step.problem) else None
 
     def _value_counts(self, role: Role, scale: Term) -> dict[str, int]:
         extents, blocks = self._stored_extents(role), self._blocks(role, scale)
@@ -93,13 +94,17 @@ class ScaledLowering(Lowering):
     def _stored_extents(self, role: Role) -> dict[str, int]:
         return stored_extents(self._call, self._equation, SCALES.index(role))
 
-    def _as_float32(self, role: Role, scale: Term) -> Term:
-        if scale.element.dtype == float32:
+    def _for_engine(self, role: Role, scale: Term, problem: Problem) -> Term:
+        """As float32, and in another order if that repays a copy and the caller has set no limit."""
+        call = self._call
+        innermost = call.engine.innermost_in_copy(problem, role) if call.scratch_limit is None else None
+        if scale.element.dtype == float32 and not innermost:
             return scale
         counts = self._value_counts(role, scale)
-        converted = self._temporary(_varying(scale), float32, counts)
-        self.steps.append(self._step(f"convert {role}", [_without_broadcasts(scale)], converted, float32, {}, counts))
-        return converted
+        copy = self._temporary(sorted(_varying(scale), key=lambda label: label == innermost), float32, counts)
+        verb = "permute" if scale.element.dtype == float32 else "convert"
+        self.steps.append(self._step(f"{verb} {role}", [_without_broadcasts(scale)], copy, float32, {}, counts))
+        return copy
 
     def _expanded(self, role: Role, scale: Term) -> Term:
         """With a value for each index."""

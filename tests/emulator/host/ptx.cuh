@@ -42,6 +42,7 @@ DEVICE void follow_previous_kernel() {}  // launches never overlap here
 DEVICE char* shared_memory() { return machine::shared_memory(); }
 DEVICE u32 shared_address(const void* pointer) { return machine::shared_address(pointer); }
 DEVICE char* held(char* shared) { return shared + uniform(0); }
+DEVICE char* pinned(char* shared) { return shared; }
 DEVICE u32 from_first_block(const u32* shared) {
   sync_cluster();
   return *static_cast<u32*>(machine::in_block(shared, sizeof *shared, 0));

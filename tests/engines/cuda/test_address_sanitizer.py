@@ -19,6 +19,8 @@ TESTS = [
     "test_fused_scales.py::test_each_input_has_a_type_and_strides_of_its_own",
     "test_general_kernel.py::test_one_operand",
     "test_reductions.py::test_the_planner_evens_out_a_ragged_last_wave",
+    "test_grouped_kernel.py::test_rows_are_gathered_in_the_loads_and_bad_ones_are_zero",
+    "test_scaled_mainloops.py::test_the_recipe_for_each_group",
 ]
 
 

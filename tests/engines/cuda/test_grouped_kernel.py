@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from devices import OTHER_GPUS, on_every_device
 from forcing import Forced
-from harness import IN_PLACE
+from harness import IN_PLACE, assert_same_numbers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from uneven_cases import Labelled, Runs, UnevenCase
@@ -36,7 +36,7 @@ def case(equation=FORWARD, *tensors, runs=SIZES, extents=EXTENTS, **keywords):
         (INPUT_GRADIENT, Forced("wgmma", (32, 128, 128), cluster=(1, 2))),
         ("enk,tk->tn", Forced("wgmma", (128, 64, 128), cluster=(2, 1))),
         (WEIGHT_GRADIENT, SUMMED),
-        (WEIGHT_GRADIENT, SUMMED.but(cluster=(1, 2))),
+        (WEIGHT_GRADIENT, SUMMED.but(tile=(128, 64, 48), cluster=(1, 2))),
     ],
 )
 def test_an_expert_layer_and_its_gradients_come_by_tma(device, equation, how):
@@ -80,8 +80,7 @@ def test_a_long_run_takes_several_strips(device):
 def test_a_nan_stays_in_its_own_group(device, equation, how):
     spoilt = case(equation)
     spoilt.views["a"].array[[70, *range(500, 530)]] = np.nan
-    _, result = spoilt.compute(device, how)
-    assert np.array_equal(np.isnan(result.astype(np.float32)).nonzero()[0].tolist()[:1], [70 if how is KEPT else 2])
+    assert set(np.isnan(spoilt.expected()).nonzero()[0]) == {70 if how is KEPT else 2}
     spoilt.check(device, how)
 
 
@@ -100,8 +99,11 @@ def test_c_and_the_scales_may_vary_by_group(device, options):
 
 
 @on_every_device
-def test_an_empty_groups_gradient_leaves_c(device):
-    case(WEIGHT_GRADIENT, c=IN_PLACE).check(device, SUMMED)
+def test_an_empty_groups_gradient_leaves_c_whatever_its_scale(device):
+    summed = case(WEIGHT_GRADIENT, c=IN_PLACE, inputs={"scale_a": Labelled("e")})
+    expected = summed.expected()
+    summed.views["scale_a"].array[1] = np.nan
+    assert_same_numbers(summed.compute(device, SUMMED)[1], expected)
 
 
 @on_every_device
@@ -144,6 +146,10 @@ def test_the_portable_kernels(device, equation):
 @pytest.mark.parametrize("extents", [{"t": 1, "n": 1, "k": 1}, {"t": 40, "n": 8, "k": 0}])
 def test_the_least_extents(device, extents):
     case(runs=Runs((1,)), extents=extents, inputs={"c": Labelled("en")}).check(device, Config(tile=(128, 128, 64)))
+
+
+def test_one_group_has_a_class():
+    assert case(runs=Runs((7,)), inputs={"c": Labelled("en")}).plan(H100).choice.kernel == "wgmma"
 
 
 def test_a_new_number_of_rows_needs_no_new_kernel():

@@ -2,7 +2,7 @@
 
 import pytest
 from devices import on_every_device
-from forcing import Forced
+from forcing import Forced, up_to
 from harness import ON_MMA, Case, check
 from variants import F64_MMA, Gather, variant_of
 from views import Tensor
@@ -86,3 +86,16 @@ def test_a_multi_mode_tile_with_ragged_edges(device, ragged):
     extents = {label: size + (1 if label in ragged else size) for label, size in tile.items()}
     schedule = check(device, "lbka,kjli->bjai", extents, "float64", how=Forced("mma.sync", tile))
     assert_sums_in_float64(schedule)
+
+
+@pytest.mark.parametrize("terms", [1, 8, 9, 16, 17, 40, 41])
+@pytest.mark.parametrize("how", [ON_MMA, ON_MMA.but(split_k=up_to(2), reduction="stream")], ids=["whole", "split"])
+def test_skipping_the_padding_of_the_last_k_tile_loses_no_term(device, terms, how):
+    check(
+        device,
+        "mk,nk->mn",
+        {"m": 130, "n": 24, "k": terms},
+        Tensor("float64", step=2),
+        Tensor("float64", step=2),
+        how=how,
+    )

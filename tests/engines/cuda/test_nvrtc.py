@@ -12,10 +12,12 @@ from views import Tensor
 from virtual_code import compile_keeping_ptx
 
 from einfold.core.config import Config
+from einfold.engines.cuda.engine import CudaEngine
 from einfold.engines.cuda.gpu import H100
 from einfold.engines.cuda.runtime import compiler
 from einfold.engines.cuda.runtime.launch import launches_of
 from einfold.errors import CudaError
+from einfold.profiler import suite
 
 EXTENTS = {"m": 512, "n": 512, "k": 512}
 UNALIGNED = Tensor("float16", offset=1)  # moves through registers
@@ -81,6 +83,22 @@ def test_the_largest_tiles_use_tensor_cores_and_spill_nothing(tensors, tile, ins
 def test_stock_kernels_have_a_mainloop_for_each_layout_and_spill_nothing(tensor, forced, product, per_layout):
     (launch,) = launches_of(plan(tensor, how=forced.but(stock=True)))
     assert compile_cleanly(launch).count(product) == 4 * per_layout
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "instruction"),
+    [
+        ("gpt_oss_20b_down", "sm_90a", "m64n240k16.f32.bf16.bf16"),
+        ("gpt_oss_20b_up_weight_grad", "sm_80", "mma.sync.aligned.m16n8k16"),
+        ("fp8_blocks_4096x7168x2048", "sm_90a", "k32.f32.e4m3.e4m3"),
+        ("int8_2048x8192x28672", "sm_90a", "sub.rn.bf16x2"),
+    ],
+)
+def test_groups_scales_and_widening_spill_nothing(name, architecture, instruction):
+    (case,) = suite.select(["grouped", "scaled", "weights"], patterns=[name])
+    schedule = CudaEngine(OTHER_GPUS.get(architecture, H100)).schedule(case.problem)
+    *_, ptx = (compile_cleanly(launch, architecture) for launch in launches_of(schedule))
+    assert instruction in ptx
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ ALL_PACKS = FirstOf("ABD", "AB", *FEWEST_PACKS)
 any_packs = st.sampled_from([FEWEST_PACKS, FirstOf("A", *FEWEST_PACKS), FirstOf("B", *FEWEST_PACKS), ALL_PACKS])
 any_axes = st.sampled_from(AXES_RULES)
 any_cluster = st.sampled_from([(1, 1), (2, 1), (1, 2)])
-SUITE_CASES = {case.equation: case for case in suite.select(sorted(suite.DENSE.keys() - {"fresh", "streaming"}))}
+SUITE_CASES = {case.equation: case for case in suite.select(sorted(set(suite.DENSE) - {"fresh", "streaming"}))}
 
 
 @st.composite

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from einfold.core.config import Config
 from einfold.core.dtypes import DType, accumulator_for, complex64, float32
 from einfold.core.forks import cached_property
-from einfold.core.problem import Element, Problem, size
+from einfold.core.problem import Element, Problem, Role, size
 from einfold.engines.protocol import Engine, Launcher, Schedule, Threads
 
 from .bind.passes import RouteSchedule, schedule_of, untuned_schedule
 from .decide.choice import Choice
 from .decide.planner import NO_CONFIG, tuned_route
+from .decide.tiled.block_scales import innermost_in_copy
 from .decide.tiled.mainloops import families
 from .decide.tiled.routes import TiledRoute
 from .gpu import KNOWN, Gpu
@@ -59,6 +60,9 @@ class CudaEngine(Engine[Choice, Pass]):
     def scales_terms(self, problem: Problem) -> bool:
         problem = problem.fused()
         return bool(size(problem.k) and families(problem, self.gpu))
+
+    def innermost_in_copy(self, problem: Problem, role: Role) -> str | None:
+        return innermost_in_copy(problem, role, self.gpu.rates)
 
     def kernels(self, schedule: Schedule[Choice, Pass]) -> list[Source]:
         return [Source.of(launch) for launch in launches_of(schedule)]

@@ -66,6 +66,7 @@ class Rates(NamedTuple):
     per_located_mode: float = 150
     per_stage: float = 22
     least_per_stage: float = 250
+    least_per_scaled_stage: float = 450
     per_tile: float = 1350
     least_per_tile: float = 1400
     per_finished_vector: float = 1400  # a storer waits for the matrices once for each vector
@@ -73,7 +74,8 @@ class Rates(NamedTuple):
     # Products. The four rates are real multiply-adds in a cycle.
     wgmma_per_instruction: float = 9.2
     wgmma_per_column: float = 0.505
-    per_widened_element: float = 0.035
+    per_widened_element: float = 0.06
+    per_late_factor: float = 0.5
     mma_f64_rate: float = 139
     mma_tf32_rate: float = 400
     mma_half_rate: float = 900
@@ -87,6 +89,7 @@ class Rates(NamedTuple):
     mma_read_slowdown: float = 0.053
     widening_slowdown: float = 0.13
     promotion_slowdown: float = 0.15
+    scattered_scale_slowdown: float = 0.12
     ragged_slowdown: float = 1.3  # ragged tiles run at another pace, so blocks drift apart and share less in L2
     small_l1_slowdown: float = 0.14  # of the whole time, if both operands are gathered in narrow vectors
 

@@ -54,12 +54,12 @@ def group_params(design: Design) -> tuple[int, ...]:
     assert grouping
     ragged, by, is_summed = groups.ragged_mode(problem), problem.mode(grouping.by), groups.is_summed(problem)
     gathered = [role for role in grouping.gathered if role not in SCALES or ragged.stride(role)]
-    by_group: list[Role] = [*SCALES, "c"] if by.c else [*SCALES]
+    voided: list[Role] = [*SCALES, "c"] if by.c and not is_summed else [*SCALES]
     steps = [tma_step(problem, role) * bool(each.load.boxes) for role, each in zip(ROLES, (design.a, design.b))]  # noqa: B905
     k_tiles = design.k.tiles // (ceil_div(ragged.extent, design.k.size) if is_summed else 1)
     return (
         *_indices(grouping.rows or grouping.runs),
-        *(grouping.source_rows, _bits(gathered), _bits(by_group), by.extent, *steps),
+        *(grouping.source_rows, _bits(gathered), _bits(voided), by.extent, *steps),
         *divisor(design.grid[0]),
         *divisor(design.l.tiles // by.extent),
         *divisor(design.units_per_run),

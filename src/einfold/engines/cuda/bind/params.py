@@ -50,7 +50,7 @@ DenseScheduler = struct(
 GroupParams = struct(
     rows=struct(stride=c_int64, are_wide=c_uint32),
     source_rows=c_int64,
-    **u32s("gathered by_group groups a_step b_step"),
+    **u32s("gathered voided groups a_step b_step"),
     **each_of(Divisor, "row_clusters batch units_per_run k_tiles"),
     has_terms=c_uint32,
 )
@@ -71,8 +71,8 @@ GatherParams = struct(**u32s("tables_at tile_at resident"))
 StockGatherParams = struct(**u32s("tables_at tile_at resident is_k_major width"))
 Matrix = struct(**u32s("next_64_rows next_plane high"), low=c_uint32 * 8)
 WgmmaParams = struct(a=Matrix, b=Matrix)
-ScalePlaces = struct(**u32s("in_stage table_at")) * 2
-WarpParams = struct(b_at=c_uint32)
+ScalePlaces = c_uint32 * 2
+WarpParams = struct(**u32s("b_at last_depth"))
 RowDigit = struct(count=Divisor, weight=c_uint32)
 ThreadMap = struct(vector_width=c_uint32, run_vectors=Divisor, lines_at_once=Divisor, runs_at_once=c_uint32)
 SliceStride = c_int64

@@ -3,6 +3,7 @@
 What no extent changes is cached, in `tiled_setup.py`. The rest is written over it here, for each new problem.
 """
 
+from ctypes import c_uint32
 from operator import mul
 
 from einfold.core.problem import ROLES, SCALES, Element, Problem, ScaleBlock
@@ -24,6 +25,7 @@ from .tma import BoxShape, write_moves
 _AXIS, _CARRY, _SCHEDULER = map(params.packer, (params.Axis, params.Carry, params.DenseScheduler))
 _GROUPED_SCHEDULER = params.packer(params.GroupedScheduler)
 _GROUPS, _SLICE_STRIDE = map(params.packer, (params.Group * 4, params.SliceStride))
+_WORD = params.packer(c_uint32)
 _GROUPS_AT, _AXES_AT = params.Tensors.groups.offset, params.Tensors.space.offset
 _CARRIES_AT = _AXES_AT + params.IndexSpace.carries.offset
 
@@ -44,6 +46,8 @@ def tiled_launch(design: Design, places: Places) -> Launch:
         _SCHEDULER.pack_into(packed, fixed.scheduler_at, *_raster(design), *_shares(design))
     if is_parallel := split.reduction == "parallel":
         _SLICE_STRIDE.pack_into(packed, fixed.slice_stride_at, split.slice_bytes)
+    if not design.family.has_tma:
+        _WORD.pack_into(packed, fixed.mainloop_at + params.WarpParams.last_depth.offset, _last_depth(design.k))
     maps = []
     for role, load, cut in zip(ROLES, (design.a.load, design.b.load), (fixed.a, fixed.b), strict=False):
         if load.boxes and cut:
@@ -97,6 +101,13 @@ def _setup(design: Design, problem: Problem, stores: Runs, types: Types) -> Setu
     has_ragged_columns = bool(problem.grouping) and not is_summed(problem)
     shapes = BoxShape.of(a.boxes) if a.boxes else None, BoxShape.of(b.boxes, has_ragged_columns) if b.boxes else None
     return Setup(kernel, types, shared, staging, *shapes, design.cluster, design.b_is_resident)
+
+
+def _last_depth(k: Tiling) -> int:
+    """No term of the last k-tile lies past this. A tile's positions go through its last cut axis slowest."""
+    if not (cut := k.cut_axes):
+        return 1
+    return k.filled // cut[-1].tile * (cut[-1].extent % cut[-1].tile or cut[-1].tile)
 
 
 def _row_digits(rows: Tiling, staged: Tiling) -> tuple[tuple[int, int], ...]:

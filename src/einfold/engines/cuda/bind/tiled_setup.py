@@ -59,6 +59,7 @@ class Prepared(NamedTuple):
     params: bytes  # without the index space, the scheduler, the slices' stride and TMA's moves
     scheduler_at: int
     slice_stride_at: int
+    mainloop_at: int
     a: Cut | None
     b: Cut | None
     threads: int
@@ -73,12 +74,18 @@ def prepared(setup: Setup) -> Prepared:
     packed = kind(stages=(shared.stages, shared.stage_bytes, 0, shared.stage_barriers_at), ticket_at=shared.ticket_at)
     packed.tensors.operands.conjugates = setup.types.conjugates
     packed.mainloop = (() if family.widens else _matrix(a, 0), _matrix(b, b_at)) if family.has_tma else (b_at,)
-    _write_scales(packed, setup, b_at + family.tile_bytes(b))
+    if instantiation.scales:  # the columns' come first, since they are read in aligned pairs
+        columns_at = b_at + family.tile_bytes(b)
+        packed.scales = columns_at + instantiation.scales[1].elements * SCALE_BYTES, columns_at
     if instantiation.takes_either_major:
         packed.majors = a.k_major, b.k_major
     _write_epilogue(packed, setup, storers)
     cuts = _write_producers(packed, setup, b_at)
-    places = kind.scheduler.offset, kind.epilogue.offset + params.EpilogueParams.slice_stride.offset
+    places = (
+        kind.scheduler.offset,
+        kind.epilogue.offset + params.EpilogueParams.slice_stride.offset,
+        kind.mainloop.offset,
+    )
     return Prepared(instantiation.kernel, bytes(packed), *places, *cuts, _CONSUMER_THREADS + 2 * storers, shared.total)
 
 
@@ -99,15 +106,6 @@ def _matrix(tile: SharedTile, start: int) -> Any:
     low = tuple(start // VECTOR_BYTES + vectors_to(0, k) | leading << 16 for k in steps)
     high = stride | _SWIZZLE_CODES[layout.swizzle.bits] << 30
     return params.Matrix(vectors_to(64, 0), tile.plane_bytes // VECTOR_BYTES, high, low)
-
-
-def _write_scales(packed: Any, setup: Setup, in_stage: int) -> None:
-    """Their tables are the last. The side with more comes first, since a mainloop reads those in aligned pairs."""
-    table_at, counts = setup.shared.total, [scale.count for scale in setup.instantiation.scales]
-    for side in sorted(range(len(counts)), key=counts.__getitem__, reverse=True):
-        table_at -= counts[side] * SCALE_BYTES
-        packed.scales[side] = in_stage, table_at
-        in_stage += counts[side] * SCALE_BYTES
 
 
 def _write_producers(packed: Any, setup: Setup, b_at: int) -> tuple[Cut | None, Cut | None]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from einfold.core.rounding import ceil_div
 from einfold.engines.cuda.decide.tiled.tma import CARRY, Boxes
 from einfold.engines.cuda.gpu import VECTOR_BYTES
-from einfold.engines.cuda.limits import RAGGED_STEP
+from einfold.engines.cuda.limits import RAGGED_BOX
 from einfold.engines.cuda.runtime.launch import Place, TensorMap
 from einfold.layout import Layout, zipped_divide
 from einfold.layout.nested import leaves
@@ -52,7 +52,7 @@ def write_boxes(packed: Any, params_at: int, shape: BoxShape, multicast: bool, t
     box, corners = _boxes(shape, multicast)
     packed.boxes, packed.multicast = len(corners), multicast
     packed.tile_bytes = (
-        prod(box) * len(corners) * shape.element_size // (shape.lines // RAGGED_STEP if shape.is_ragged else 1)
+        prod(box) * len(corners) * shape.element_size // (shape.lines // RAGGED_BOX if shape.is_ragged else 1)
     )
     packed.box_bits = (ceil_div(len(corners), 1 + multicast) - 1).bit_length()
     for index, (corner, shared_at) in enumerate(corners):
@@ -64,16 +64,16 @@ def write_boxes(packed: Any, params_at: int, shape: BoxShape, multicast: bool, t
 def _boxes(shape: BoxShape, multicast: bool) -> tuple[list[int], list[tuple[tuple[int, ...], int]]]:
     """The box's sizes, and each box's corner in the tile with its offset in shared memory."""
     box, width = [shape.slab_elements, *shape.tiles[1:]], shape.slab_elements * shape.element_size
-    if not shape.is_one_box or (shape.is_ragged and shape.lines > RAGGED_STEP):
+    if not shape.is_one_box or (shape.is_ragged and shape.lines > RAGGED_BOX):
         box[1 + shape.across :] = [1] * (len(box) - 1 - shape.across)
         if shape.is_ragged:
-            box[1] = RAGGED_STEP
+            box[1] = RAGGED_BOX
         tile = Layout(list(shape.tiles))
         _, starts = zipped_divide(tile, box)
         corners = [tuple(leaves(tile.coordinate(start))) for start in starts.offsets()]
         if shape.is_ragged:
             corners.sort(key=lambda corner: (corner[:1:-1], corner[0], corner[1]))  # slab by slab
-        lines = RAGGED_STEP if shape.is_ragged else shape.lines
+        lines = RAGGED_BOX if shape.is_ragged else shape.lines
         return box, [(corner, index * lines * width) for index, corner in enumerate(corners)]
     half_bytes = prod(box) * shape.element_size // 2
     if multicast and len(box) > 1 and box[-1] % 2 == 0 and half_bytes % (8 * width) == 0:

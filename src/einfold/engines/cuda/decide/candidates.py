@@ -113,8 +113,8 @@ def reasons(problem: Problem, gpu: Gpu, choice: Choice, workspace_limit: int | N
 def _occupancy(design: Design) -> str:
     gpu = design.gpu
     if design.problem.grouping:
-        waves = design.split.units * design.cluster_size / gpu.multiprocessors
-        return f"even groups would make {waves:.2f} waves on {gpu.multiprocessors} SMs"
+        even = design.split.units * design.cluster_size / gpu.multiprocessors
+        return f"even groups would make {even:.2f} waves on {gpu.multiprocessors} SMs"
     blocks, tilings = design.split.units * design.cluster_size, (design.m, design.n, design.k)
     useful = prod(tiling.used / tiling.size for tiling in tilings)
     waves = f"{blocks:,} pieces of work make {blocks / gpu.multiprocessors:.2f} waves on {gpu.multiprocessors} SMs"

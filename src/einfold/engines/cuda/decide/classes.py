@@ -33,6 +33,8 @@ GRAINS = (
 )
 # TMA takes only whole vectors, which decides much for the types that it loads as they are.
 _GRAINS_FOR_TMA = tuple(grain._replace(alignment=max(grain.alignment, VECTOR_BYTES)) for grain in GRAINS)
+# With block scales there are few tiles, and which is best turns on how they fill the first wave.
+_GRAINS_FOR_SCALES = (Grain(1e-3, 16, 3, VECTOR_BYTES),)
 
 
 class After(NamedTuple):
@@ -74,6 +76,7 @@ def class_of(problem: Problem, gpu: Gpu) -> ProblemClass | None:
     elements = problem.a, problem.b, problem.c, problem.d, problem.scale_a, problem.scale_b
     multiples = [1] * len(modes)  # the power of two up to which an extent has a say in the alignment of a stride
     kept: list[tuple[Any, ...]] = []
+    lengths = [extent * (extent > 1) for extent in extents] if problem.grouping else extents  # no mode follows itself
     for element, strides in zip(elements, all_strides, strict=True):
         if not element:
             kept.append(())
@@ -82,7 +85,7 @@ def class_of(problem: Problem, gpu: Gpu) -> ProblemClass | None:
             for place, stride in enumerate(strides):
                 if stride % aligned:
                     multiples[place] = max(multiples[place], aligned // gcd(stride, aligned))
-        ends = dict(zip(map(mul, strides, extents), _AFTER, strict=False)) | _AS_THEY_ARE
+        ends = dict(zip(map(mul, strides, lengths), _AFTER, strict=False)) | _AS_THEY_ARE
         if None in (found := tuple(map(ends.get, strides))):  # the tensor has gaps
             found = tuple([ends[each] if each in ends else _bucket(each, aligned, grain) for each in strides])
         kept.append(found)
@@ -115,7 +118,9 @@ def _grain(problem: Problem, gpu: Gpu) -> Grain | None:
     moving = l * ((m + n) * k + m * n) * dtype.size / rates.bandwidth
     floor = max(moving, 2 * dtype.parts**2 * m * n * k * l / rates.peak_flops[dtype.part_size.bit_length() - 1])
     grains: tuple[Grain, ...] = GRAINS
-    if dtype.size <= 2 or problem.tf32:
+    if problem.term_scales:
+        grains = _GRAINS_FOR_SCALES
+    elif dtype.size <= 2 or problem.tf32:
         # Where boxes span several modes of both M and N, the best tiling depends on how the extents divide.
         grains = _GRAINS_FOR_TMA[:2] if len(problem.m) > 1 and len(problem.n) > 1 else _GRAINS_FOR_TMA
     elif dtype == float64:  # it has many tiles, and the one that pads least changes within a bucket

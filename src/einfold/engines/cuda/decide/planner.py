@@ -143,7 +143,7 @@ def _why_impossible(problem: Problem, gpu: Gpu, config: Config) -> str:
         kind = "A grouped product" if problem.grouping else "A product with block scales"
         if config == NO_CONFIG:
             return f"{kind} on a GPU may have {limits.MAX_MODES} modes, 2^30 indices in M, N, K or L, and 2^30 tiles."
-        rule = f" Its tile has a multiple of {limits.RAGGED_STEP} along a kept ragged index, and its cluster 1."
+        rule = f" Its tile has a multiple of {limits.RAGGED_BOX} along a kept ragged index, and its cluster 1."
         return f"{kind} of these types takes {', '.join(names)}, but not {config}.{rule * bool(problem.grouping)}"
     if config.family == "streaming" and not config.shapes_tiles:
         return f"{config} cannot be followed: no streaming kernel suits these extents and strides."

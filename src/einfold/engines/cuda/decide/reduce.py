@@ -5,6 +5,8 @@ from functools import lru_cache
 from math import gcd, inf
 from typing import NamedTuple
 
+from einfold.core import dtypes
+from einfold.core.dtypes import is_inexact
 from einfold.core.forks import cached_property
 from einfold.core.problem import Element, Mode, Problem, Role, size
 from einfold.core.rounding import ceil_div
@@ -25,6 +27,10 @@ _UNIT = Mode("", 1)
 def is_long(problem: Problem, gpu: Gpu) -> bool:
     """Whether even the little that whole vectors gain in bandwidth is worth a kernel of their own."""
     return problem.bytes > _LONG_SECONDS * gpu.rates.bandwidth
+
+
+# The issue slots that it takes to make a float of an element.
+_WIDENING = {dtypes.int8: 7, dtypes.uint8: 7, dtypes.float8_e5m2: 7, dtypes.float8_e4m3fn: 13}
 
 
 def lower_bound(problem: Problem, gpu: Gpu) -> float:
@@ -184,7 +190,10 @@ class Reduce:
                 traffic += max(sectors * SECTOR_BYTES * loads - whole, 0) * 0.4
         lines, sectors = touched("d")  # results leave one element at a time
         traffic += problem.bytes_of("d") * min(sectors / problem.d.dtype.size, 8)
-        per_vector = len(operands) * (3 + 4 * len(summed)) + self.width * (1 + term_instructions(problem))
+        per_term = 1 + term_instructions(problem)
+        if is_inexact(problem.accumulator):
+            per_term += sum([_WIDENING.get(problem.dtype(role), 0) for role in operands])
+        per_vector = len(operands) * (3 + 4 * len(summed)) + self.width * per_term
         instructions = 100 + 20 * len(kept) + 8 * self.results_per_thread, 20 + self.batch * per_vector
         wavefronts = self.results_per_thread * lines, min(self.batch, self.terms) * load_wavefronts
         return _Costs(traffic, *instructions, *wavefronts)

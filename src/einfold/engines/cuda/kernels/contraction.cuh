@@ -39,6 +39,7 @@ struct Contraction {
   static constexpr int CONSUMER_REGISTERS = USUAL_REGISTERS + 8 * BORROWS;
   static constexpr int PRODUCER_REGISTERS = HELPER_REGISTERS - 16 * LENDS;
   static constexpr int STORER_REGISTERS = HELPER_REGISTERS + 16 * LENDS - 16 * BORROWS;
+  static constexpr bool SPARE_WARPS_LOAD_SCALES = !same<Scales, NoScales> && !GATHERS && !WIDE;
   static_assert(!(WIDE && GATHERS), "a gather needs a whole warpgroup");
 
   struct CommonParams {
@@ -70,6 +71,7 @@ struct Contraction {
                 ProducerB(p.b, tensors, cluster));
       else if constexpr (GATHERS) produce(p, ProducerA(p.a, tensors, cluster), ProducerB(p.b, tensors, cluster));
       else if (warp <= B) produce(p, Tma(warp == A ? p.a : p.b, tensors, cluster));
+      else if constexpr (SPARE_WARPS_LOAD_SCALES) load_scales(p, warp - 2);
       else start(p);
     } else {
       consume(p, warp - PRODUCER_WARPS - STORER_WARPS);
@@ -92,9 +94,14 @@ struct Contraction {
   }
 
   template <class... Producers> DEVICE static void produce(const Params& p, Producers... producers) {
-    if constexpr (same<Scales, NoScales>) fill_stages(p, producers...);
-    else fill_stages(p, producers..., typename Scales::Rows::Loader{p.mainloop.row_scales, p.tensors},
-                     typename Scales::Columns::Loader{p.mainloop.column_scales, p.tensors});
+    if constexpr (same<Scales, NoScales> || SPARE_WARPS_LOAD_SCALES) fill_stages(p, producers...);
+    else load_scales(p, ptx::warp_index(), producers...);
+  }
+
+  template <class... Producers> DEVICE static void load_scales(const Params& p, u32 side, Producers... producers) {
+    if (sizeof...(producers) == 0 && !(side == A ? Scales::Rows::COUNT : Scales::Columns::COUNT)) start(p);
+    else fill_stages(p, producers..., typename Scales::Rows::Loader{p.mainloop.row_scales_at, p.tensors, side == A},
+                     typename Scales::Columns::Loader{p.mainloop.column_scales_at, p.tensors, side == B});
   }
 
   // Fills the stages from both operands, or from one. Finding the first tile takes over a microsecond, so that comes

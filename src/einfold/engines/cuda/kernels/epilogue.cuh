@@ -274,11 +274,13 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
     u32 thread = ptx::thread_index() % THREADS, tabled_m = ~0u, tabled_n = ~0u;
     u32 my_rows[ROWS_PER_THREAD];
     ThreadMap::Start in_d;
+    i32 last_line;  // among those of a chunk that this thread stores
 
     DEVICE Storer(const Params& p, const Tensors& tensors)
         : p(p), tensors(tensors), chunks(p.chunks), broadcasts(p.broadcasts) {
       for (int i = 0; i < ROWS_PER_THREAD; ++i) my_rows[i] = staged_row(p, thread + i * THREADS);
       in_d = p.d.start(thread, layout_of(p).line);
+      last_line = p.d.lines_at_once.quotient(layout_of(p).lines - 1 + p.d.lines_at_once.value - in_d.line) - 1;
     }
 
     // The offsets of a tile's rows, then of its columns.
@@ -379,6 +381,7 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
       auto layout = layout_of(p);
       u32 columns = ROWS + first_column;
       u32 along = layout.lines_are_rows ? columns : 0, across = layout.lines_are_rows ? 0 : columns;
+#ifdef OLD_DRAIN
       u32 next_line = p.d.lines_at_once.value, next_place = p.d.vectors_at_once() * WIDTH;
       Output output(tensors.operands);
       i64* line_offsets = table<D>() + across;
@@ -416,7 +419,9 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
               vectors[i] = bit_cast<Stored>(results);
             }
           }
+#ifndef NO_FIRST
           if constexpr (LOADS_FIRST) ptx::keep_order();  // or ptxas would wait for each load just before its store
+#endif
 #pragma unroll
           for (int i = 0; i < BATCH; ++i) {
             bool valid = (first + i * next_line < layout.lines) & exists(of_line[i]);
@@ -425,6 +430,57 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
         }
       }
     }
+#else
+      u32 next_line = p.d.lines_at_once.value, next_place = p.d.vectors_at_once() * WIDTH;
+      Output output(tensors.operands);
+      char* d = tensors.operands.address[D] + origin[D];
+      // A storer's pace is set by its instructions, so each address in the loop is one multiply-add from these.
+      u32 offset_step = next_line * sizeof(i64), line_step = next_line * layout.pitch;
+      const char* my_offsets = ptx::pinned(reinterpret_cast<char*>(table<D>() + across + in_d.line));
+
+#pragma unroll 1
+      for (u32 place = in_d.vector * WIDTH; place < layout.line; place += next_place) {
+        i64 in_line = table<D>()[along + place];
+        if (!exists(in_line)) continue;
+        const char* staged = ptx::pinned(chunks.data() + in_d.line * layout.pitch + byte_in_line(p, place));
+#pragma unroll 1
+        for (i32 first = 0; first <= last_line; first += BATCH) {
+          Stored vectors[BATCH];
+          i64 of_line[BATCH];
+#pragma unroll
+          for (int i = 0; i < BATCH; ++i) {
+            u32 mine = i ? lesser(first + i, last_line) : first;
+            of_line[i] = *reinterpret_cast<const i64*>(my_offsets + mine * offset_step);
+            if constexpr (!STORERS_FINISH) {
+              vectors[i] = *reinterpret_cast<const Stored*>(staged + mine * line_step);
+            } else if (first + i <= last_line && exists(of_line[i])) {
+              auto acc = *reinterpret_cast<const Vector<Staged, WIDTH>*>(staged + mine * line_step);
+              u32 line = in_d.line + mine * next_line;
+              Vector<ElementD, WIDTH> results;
+#pragma unroll
+              for (int v = 0; v < WIDTH; ++v) {
+                i64 at[ROLES];
+                for_each_input([&](auto role) {
+                  constexpr Role ROLE = decltype(role)::value;
+                  at[ROLE] = origin[ROLE] + table<ROLE>()[along + place + v] + table<ROLE>()[across + line];
+                });
+                results.at[v] = output.template finish<MAY_BE_NOWHERE>(acc.at[v], at);
+              }
+              vectors[i] = bit_cast<Stored>(results);
+            }
+          }
+#ifndef NO_FIRST
+          if constexpr (LOADS_FIRST) ptx::keep_order();  // or ptxas would wait for each load just before its store
+#endif
+#pragma unroll
+          for (int i = 0; i < BATCH; ++i) {
+            bool valid = (i <= last_line - first) & exists(of_line[i]);
+            ptx::store_global<true>(d + in_line + of_line[i], vectors[i], valid);  // the stages leave L1 little space
+          }
+        }
+      }
+    }
+#endif
   };
 };
 

@@ -12,7 +12,7 @@ template <class Sum_> struct Fma {
 
   template <class TileA, class TileB, int COLUMN_STEP, bool, int ROW_BLOCKS, int COLUMN_BLOCKS>
   DEVICE static void add(Sum_ (&acc)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b,
-                         const Operands& operands) {
+                         const Operands& operands, int) {
 #pragma unroll 2
     for (int k = 0; k < TileA::DEPTH; ++k)
 #pragma unroll

@@ -30,7 +30,7 @@ struct Indices {
 struct GroupParams {
   Indices rows;
   i64 source_rows;
-  u32 gathered, by_group;  // a bit for each Role: those read through `rows`, and those that are zero past the groups
+  u32 gathered, voided;  // a bit for each Role: those read through `rows`, and those that are zero where work is void
   u32 groups, tma_step[2];  // how far one index of a summed ragged mode moves in the last dimension of A's and B's maps
   Divisor row_clusters, batch, units_per_run;
   Divisor k_tiles;  // of the modes that are not ragged
@@ -45,10 +45,10 @@ template <Ragged RAGGED_, bool HAS_ROWS> struct GroupedWork : Work {
 
   const GroupParams& p;
   u32 first, count, lead;
-  bool is_past_groups;
+  bool is_void;  // past the last group, or the sum of an empty one
 
   template <Role ROLE> DEVICE i64 origin(const Tensors& tensors) const {
-    return is_past_groups && p.by_group >> ROLE & 1 ? NOWHERE : Work::origin<ROLE>(tensors);
+    return is_void && p.voided >> ROLE & 1 ? NOWHERE : Work::origin<ROLE>(tensors);
   }
 
   template <Role ROLE> DEVICE i64 in_run(const Tensors& tensors, Group group, u32 position) const {
@@ -97,10 +97,10 @@ template <Ragged RAGGED_, bool HAS_ROWS, int DEPTH> struct GroupedScheduler {
       else run = place_in_strip(work, unit, table.runs, run);
       work.first = ptx::uniform(run->first), work.count = ptx::uniform(run->count);
       if constexpr (RAGGED == Ragged::terms) {
-        work.lead = -work.count % DEPTH;
-        work.end_k = (work.count + work.lead) / DEPTH * p.k_tiles.value;
+        u32 tiles = ceil_div(work.count, DEPTH);
+        work.lead = tiles * DEPTH - work.count, work.end_k = tiles * p.k_tiles.value, work.is_void = !tiles;
       } else {
-        work.end_k = work.is_past_groups ? 0 : p.k_tiles.value;
+        work.end_k = work.is_void ? 0 : p.k_tiles.value;
       }
       if (!p.has_terms) work.end_k = 0;
       visit(work);
@@ -114,8 +114,8 @@ template <Ragged RAGGED_, bool HAS_ROWS, int DEPTH> struct GroupedScheduler {
     work.n = ptx::uniform(first + in_strip - rest * any->strip_tiles);
     rest = ptx::uniform(rest);
     work.m = p.row_clusters.take_from(rest) * cluster.m + cluster.rank();
-    work.is_past_groups = group == p.groups;
-    work.problem = rest + (work.is_past_groups ? 0 : group * p.batch.value);
+    work.is_void = group == p.groups;
+    work.problem = rest + (work.is_void ? 0 : group * p.batch.value);
     return runs + work.n;
   }
 };

@@ -24,7 +24,7 @@ struct NoScales {
     static constexpr bool READS_LATE = false;
 
     DEVICE Factors(const Params&, const char*, u32) {}
-    DEVICE float of(int, int) const { return 1; }
+    DEVICE Vector<float, 4> of(int) const { return {{1, 1, 1, 1}}; }
   };
 };
 

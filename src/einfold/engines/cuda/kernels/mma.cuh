@@ -16,7 +16,7 @@ template <class Factor> struct Mma {
   template <class TileA, class TileB, int COLUMN_STEP, bool IS_STOCK, class Accumulator, int ROW_BLOCKS,
             int COLUMN_BLOCKS>
   DEVICE static void add(Accumulator (&acc)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b,
-                         const Operands& operands) {
+                         const Operands& operands, int depth) {
     constexpr bool COMPLEX_A = is_complex<typename TileA::Element>, COMPLEX_B = is_complex<typename TileB::Element>;
     // Between two complex operands, an instruction's eight k are the real and the imaginary parts of four.
     constexpr bool INTERLEAVED = COMPLEX_A && COMPLEX_B;
@@ -27,6 +27,11 @@ template <class Factor> struct Mma {
     constexpr bool IS_TIGHT = sizeof(typename TileA::Element) == 16 ? BLOCKS >= 8 : ROW_BLOCKS >= 3 && BLOCKS >= 15;
 #pragma unroll(IS_STOCK && IS_TIGHT ? 1 : TileA::DEPTH)
     for (int k = 0; k < TileA::DEPTH; k += 4 + NEXT_K) {
+#if defined(ONE_BREAK)
+      if (k == TileA::DEPTH - 8 && k && k >= depth) break;
+#elif !defined(NO_BREAK)
+      if (k && k >= depth) break;
+#endif
       Factor a_for_re[ROW_BLOCKS][4], a_for_im[ROW_BLOCKS][4];
       for_each_accumulator<ROW_BLOCKS>([&](int i, int v) {
         bool second = v / 2;
@@ -71,7 +76,7 @@ struct HalfMma {
 
   template <class TileA, class TileB, int COLUMN_STEP, bool IS_STOCK, int ROW_BLOCKS, int COLUMN_BLOCKS>
   DEVICE static void add(float (&acc)[ROW_BLOCKS][COLUMN_BLOCKS][4], const char* in_a, const char* in_b,
-                         const Operands&) {
+                         const Operands&, int) {
 #pragma unroll(IS_STOCK && ROW_BLOCKS * COLUMN_BLOCKS >= 12 ? 1 : TileA::DEPTH)
     for (int k = 0; k < TileA::DEPTH; k += 32) {
       u32 a[2 * ROW_BLOCKS][4], b[4];

@@ -19,7 +19,7 @@ template <class Element_, int ROWS_, int DEPTH_, bool K_MAJOR_, int PITCH> struc
   }
 };
 
-struct WarpParams { u32 b_at; };
+struct WarpParams { u32 b_at, last_depth; };  // past that depth, the last k-tile of a sum holds only zeros
 
 // Eight warps, in WARP_COLUMNS columns that take blocks of 8 in turn. Products adds one stage to the accumulators.
 // A stock kernel is short of registers, so Products may then take the stage's steps in a loop.
@@ -45,12 +45,14 @@ template <class Products, class TileA, class TileB, int WARP_COLUMNS> struct War
       u32 my_a = a.of(first_row(warp), 0) + Products::template start_in_a<decltype(a)>(lane);
       u32 my_b = p.b_at + b.of(first_column(warp), 0) + Products::template start_in_b<decltype(b)>(lane);
       clear(acc);
-      u32 left = work.end_k - work.first_k;  // counting down saves a stock kernel one more register
+      // One register counts the k-tiles down, in halves, so that a short one comes last as an odd half.
+      i32 left = 2 * (work.end_k - work.first_k) - (work.ends_sum && p.last_depth < TileA::DEPTH);
 #pragma unroll 1
-      for (u32 k = work.first_k; IS_STOCK ? left > 0 : k < work.end_k; ++k, --left, stages.advance()) {
+      for (; left > 0; left -= 2, stages.advance()) {
         stages.wait_until_full();
         const char *in_a = stages.data() + my_a, *in_b = stages.data() + my_b;
-        Products::template add<decltype(a), decltype(b), COLUMN_STEP, IS_STOCK>(acc, in_a, in_b, tensors.operands);
+        int depth = left == 1 ? p.last_depth : TileA::DEPTH;
+        Products::template add<decltype(a), decltype(b), COLUMN_STEP, IS_STOCK>(acc, in_a, in_b, tensors.operands, depth);
         ptx::arrive(stages.empty());
       }
     });

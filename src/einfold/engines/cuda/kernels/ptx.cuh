@@ -91,6 +91,13 @@ DEVICE char* held(char* shared) {
   return static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(shared))));
 }
 
+// The same pointer, as one value. The compiler would otherwise add its parts up again at each use.
+DEVICE char* pinned(char* shared) {
+  u32 address = shared_address(shared);
+  asm("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 // The value at this place in the cluster's first block, once all of its threads have come here.
 DEVICE u32 from_first_block(const u32* shared) {
   u32 value = 0;
@@ -361,10 +368,14 @@ DEVICE void pin(u32& fragment) { asm volatile("" : "+r"(fragment)::"memory"); }
 #define REGISTERS_64 REGISTERS_48 ",%27,%28,%29,%30,%31,%32,%33,%34"
 #define REGISTERS_96 REGISTERS_64 ",%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50"
 #define REGISTERS_128 REGISTERS_96 ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66"
-#define REGISTERS_160 REGISTERS_128 ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82"
-#define REGISTERS_192 REGISTERS_160 ",%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98"
-#define REGISTERS_224 REGISTERS_192 ",%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114"
-#define REGISTERS_256 REGISTERS_224 ",%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130"
+#define REGISTERS_144 REGISTERS_128 ",%67,%68,%69,%70,%71,%72,%73,%74"
+#define REGISTERS_160 REGISTERS_144 ",%75,%76,%77,%78,%79,%80,%81,%82"
+#define REGISTERS_176 REGISTERS_160 ",%83,%84,%85,%86,%87,%88,%89,%90"
+#define REGISTERS_192 REGISTERS_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
+#define REGISTERS_208 REGISTERS_192 ",%99,%100,%101,%102,%103,%104,%105,%106"
+#define REGISTERS_224 REGISTERS_208 ",%107,%108,%109,%110,%111,%112,%113,%114"
+#define REGISTERS_240 REGISTERS_224 ",%115,%116,%117,%118,%119,%120,%121,%122"
+#define REGISTERS_256 REGISTERS_240 ",%123,%124,%125,%126,%127,%128,%129,%130"
 #define ACC_8(AS) ACC(AS, 0)
 #define ACC_16(AS) ACC_8(AS), ACC(AS, 1)
 #define ACC_24(AS) ACC_16(AS), ACC(AS, 2)
@@ -373,10 +384,14 @@ DEVICE void pin(u32& fragment) { asm volatile("" : "+r"(fragment)::"memory"); }
 #define ACC_64(AS) ACC_48(AS), ACC(AS, 6), ACC(AS, 7)
 #define ACC_96(AS) ACC_64(AS), ACC(AS, 8), ACC(AS, 9), ACC(AS, 10), ACC(AS, 11)
 #define ACC_128(AS) ACC_96(AS), ACC(AS, 12), ACC(AS, 13), ACC(AS, 14), ACC(AS, 15)
-#define ACC_160(AS) ACC_128(AS), ACC(AS, 16), ACC(AS, 17), ACC(AS, 18), ACC(AS, 19)
-#define ACC_192(AS) ACC_160(AS), ACC(AS, 20), ACC(AS, 21), ACC(AS, 22), ACC(AS, 23)
-#define ACC_224(AS) ACC_192(AS), ACC(AS, 24), ACC(AS, 25), ACC(AS, 26), ACC(AS, 27)
-#define ACC_256(AS) ACC_224(AS), ACC(AS, 28), ACC(AS, 29), ACC(AS, 30), ACC(AS, 31)
+#define ACC_144(AS) ACC_128(AS), ACC(AS, 16), ACC(AS, 17)
+#define ACC_160(AS) ACC_144(AS), ACC(AS, 18), ACC(AS, 19)
+#define ACC_176(AS) ACC_160(AS), ACC(AS, 20), ACC(AS, 21)
+#define ACC_192(AS) ACC_176(AS), ACC(AS, 22), ACC(AS, 23)
+#define ACC_208(AS) ACC_192(AS), ACC(AS, 24), ACC(AS, 25)
+#define ACC_224(AS) ACC_208(AS), ACC(AS, 26), ACC(AS, 27)
+#define ACC_240(AS) ACC_224(AS), ACC(AS, 28), ACC(AS, 29)
+#define ACC_256(AS) ACC_240(AS), ACC(AS, 30), ACC(AS, 31)
 
 // The text that depends on the types: K with the types' names, and the scales and transposes that the form has.
 template <class A, class B> struct Head;
@@ -424,9 +439,13 @@ WGMMA_OF_WIDTH(48, "%27", "%28", "{%29,%30,%31,%32}")
 WGMMA_OF_WIDTH(64, "%35", "%36", "{%37,%38,%39,%40}")
 WGMMA_OF_WIDTH(96, "%51", "%52", "{%53,%54,%55,%56}")
 WGMMA_OF_WIDTH(128, "%67", "%68", "{%69,%70,%71,%72}")
+WGMMA_OF_WIDTH(144, "%75", "%76", "{%77,%78,%79,%80}")
 WGMMA_OF_WIDTH(160, "%83", "%84", "{%85,%86,%87,%88}")
+WGMMA_OF_WIDTH(176, "%91", "%92", "{%93,%94,%95,%96}")
 WGMMA_OF_WIDTH(192, "%99", "%100", "{%101,%102,%103,%104}")
+WGMMA_OF_WIDTH(208, "%107", "%108", "{%109,%110,%111,%112}")
 WGMMA_OF_WIDTH(224, "%115", "%116", "{%117,%118,%119,%120}")
+WGMMA_OF_WIDTH(240, "%123", "%124", "{%125,%126,%127,%128}")
 WGMMA_OF_WIDTH(256, "%131", "%132", "{%133,%134,%135,%136}")
 
 }  // namespace einfold::ptx

@@ -14,7 +14,7 @@ namespace einfold {
 
 // Which of a kernel's modes comes in runs of unequal length: see groups.cuh.
 enum class Ragged { none, columns, terms };
-constexpr int RAGGED_STEP = 32;  // ragged columns are loaded and multiplied in multiples of this
+constexpr int RAGGED_BOX = 32, RAGGED_STEP = 16;  // ragged columns are loaded, and multiplied, in multiples of these
 
 // A part of K of one tile of one problem. The problems of a dense contraction are the indices of L.
 struct Work {
@@ -22,6 +22,7 @@ struct Work {
 
   u32 m, n, problem, first_k, end_k;  // all but the problem count tiles
   Piece piece;
+  bool ends_sum = false;  // whether its last k-tile is the problem's
 
   // An element's byte offset in a tensor is the sum of the problem's origin and those of its row, column and term.
   template <Role ROLE> DEVICE i64 origin(const Tensors& tensors) const {
@@ -115,6 +116,7 @@ struct DenseScheduler {
     Piece piece{tile * cluster.size() + cluster.rank(), share, shares_per_group};
     Work work{0, 0, 0, start_of(share), start_of(share + 1), piece};
     raster.place(work, tile, cluster);
+    work.ends_sum = work.end_k == k_tiles.value;
     return work;
   }
 
@@ -139,6 +141,7 @@ struct DenseScheduler {
       tile += whole_tiles;
     }
     raster.place(work, tile, cluster);
+    work.ends_sum = work.end_k == k_tiles.value;
     return work;
   }
 };

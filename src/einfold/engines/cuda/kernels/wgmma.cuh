@@ -75,8 +75,10 @@ template <class TileA, class TileB, class Scales_ = NoScales> struct WarpgroupPr
 
   // Visits the number of blocks of columns to multiply. Each width of a ragged tile has its own copy of the visitor.
   template <int WIDTH = COLUMNS, class Work, class Visit> DEVICE static void with_blocks(const Work& work, Visit visit) {
-    if constexpr (Work::RAGGED == Ragged::columns && WIDTH > RAGGED_STEP)
-      if (work.count <= WIDTH - RAGGED_STEP) return with_blocks<WIDTH - RAGGED_STEP>(work, visit);
+    // Narrow ones wait for A whatever their width, so they get fewer copies.
+    constexpr int NARROWER = WIDTH - (WIDTH > 128 ? RAGGED_STEP : RAGGED_BOX);
+    if constexpr (Work::RAGGED == Ragged::columns && NARROWER > 0)
+      if (work.count <= NARROWER) return with_blocks<NARROWER>(work, visit);
     visit(Constant<WIDTH / 8>{});
   }
 
@@ -105,7 +107,7 @@ template <class TileA, class TileB, class Scales_ = NoScales> struct WarpgroupPr
     for_each_accumulator<BLOCKS * PARTS>([&](int j, int v) { ptx::pin(partial[j][v]); });
     for_each_accumulator<BLOCKS>([&](int j, int v) {
       if constexpr (PARTS == 2) acc[j][v] = plus(acc[j][v], {partial[j][v], partial[BLOCKS + j][v]});
-      else acc[j][v] += partial[j][v] * factors.of(j, v);
+      else acc[j][v] += partial[j][v] * factors.of(j).at[v];
     });
     if (i == ROW_BLOCKS - 1 && factors.READS_LATE) ptx::sync_warp(), release(stages.empty(), cluster);
   }

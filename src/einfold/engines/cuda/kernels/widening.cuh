@@ -30,9 +30,10 @@ struct WideningWgmma : WarpgroupProducts<TileA, TileB, Scales_> {
   using Accumulator = float;
   using Half = typename TileB::Element;
   static constexpr bool IS_SCALED = !same<Scales_, NoScales>;
-  static constexpr int ACC_REGISTERS = (Base::ROW_BLOCKS + IS_SCALED) * Base::COLUMN_BLOCKS * 4;
+  static constexpr int ACC_REGISTERS = (1 + IS_SCALED) * Base::COLUMN_BLOCKS * 4;
   static constexpr int HALF = Base::STEPS / 2;
   using Fragments = u32[2][HALF][4];
+  static_assert(Base::ROW_BLOCKS == 1);
 
   // Terms k and k + 1 of a row, both counted from this thread's first.
   DEVICE static u32 read_pair(char* tile, u32 mine, u32 row, u32 k) {
@@ -41,14 +42,14 @@ struct WideningWgmma : WarpgroupProducts<TileA, TileB, Scales_> {
     return ptx::pick_bytes(byte(k), byte(k + 1), 0x0040);
   }
 
-  // One row of blocks of a stage. When `between` is called, all earlier products are finished.
+  // One stage. When `between` is called, all earlier products are finished.
   template <class Blocks, class Between>
-  DEVICE static void multiply(Blocks& d, Fragments& a, const WgmmaParams& p, char* tile, u32 mine, int block, u32 b,
-                              bool add, Between between) {
+  DEVICE static void multiply(Blocks& d, Fragments& a, const WgmmaParams& p, char* tile, u32 mine, u32 b, bool add,
+                              Between between) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       for_each_accumulator<HALF>([&](int step, int v) {
-        u32 bytes = read_pair(tile, mine, 64 * block + v % 2 * 8, (half * HALF + step) * 16 + v / 2 * 8);
+        u32 bytes = read_pair(tile, mine, v % 2 * 8, (half * HALF + step) * 16 + v / 2 * 8);
         a[half][step][v] = widen_pair<Half, typename TileA::Element>(bytes);
       });
       for_each_accumulator<HALF>([&](int step, int v) { ptx::pin(a[half][step][v]); });
@@ -77,17 +78,14 @@ struct WideningWgmma : WarpgroupProducts<TileA, TileB, Scales_> {
 #pragma unroll 1
       for (u32 k = work.first_k; k < work.end_k; ++k, stages.advance()) {
         u32 stage = Base::template acquire<GATHERED>(stages);
-#pragma unroll
-        for (int i = 0; i < Base::ROW_BLOCKS; ++i) {
-          if constexpr (IS_SCALED)
-            Base::template promote<BLOCKS>(acc[i], p, cluster, stages, warp, i, [&](auto& partial) {
-              multiply(partial, a, p, stages.data(), mine, i, stage, false, [] {});
-            });
-          else
-            multiply(first_blocks<BLOCKS>(acc[i]), a, p, stages.data(), mine, i, stage, k != work.first_k, [&] {
-              if (i == 0 && k != work.first_k) Base::release(stages.previous_empty(), cluster);
-            });
-        }
+        if constexpr (IS_SCALED)
+          Base::template promote<BLOCKS>(acc[0], p, cluster, stages, warp, 0, [&](auto& partial) {
+            multiply(partial, a, p, stages.data(), mine, stage, false, [] {});
+          });
+        else
+          multiply(first_blocks<BLOCKS>(acc[0]), a, p, stages.data(), mine, stage, k != work.first_k, [&] {
+            if (k != work.first_k) Base::release(stages.previous_empty(), cluster);
+          });
       }
       ptx::wgmma_wait<0>();
     });

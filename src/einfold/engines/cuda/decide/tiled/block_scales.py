@@ -6,17 +6,21 @@ from typing import NamedTuple
 from einfold.core import dtypes
 from einfold.core.problem import Mode, Problem, Role
 from einfold.engines.cuda import limits
+from einfold.engines.cuda.gpu import Rates
 
 from .tiling import Tiling
 
 SCALE_BYTES = dtypes.float32.size
+_WORST_PITCH = 512  # bytes from one row's scales to the next's
+_LEAST_SHARE = 32  # the elements that columns share are kept in registers
 
 
 class SideScale(NamedTuple):
-    """That of a tile's rows or of its columns. A stage holds `count` of its elements."""
+    """That of a tile's rows or of its columns. A stage holds so many of its `elements`, each for `share` of them."""
 
     role: Role
-    count: int
+    elements: int
+    share: int
 
 
 def innermost_term(problem: Problem) -> Mode:
@@ -45,14 +49,27 @@ def suits_the_kernel(problem: Problem) -> bool:
     return fits and are_single and max(reaches) * SCALE_BYTES < limits.MAX_INDEX
 
 
+def innermost_in_copy(problem: Problem, role: Role, rates: Rates) -> str | None:
+    """A stage takes a scale from each row. Where those lie in lines of their own, they miss L1 and slow the products."""
+    side = problem.m if role == "scale_a" else problem.n
+    varying = [mode for mode in side if mode.stride(role) and problem.block_length(role, mode) == 1]
+    if not varying or (problem.grouping and role in problem.grouping.gathered):
+        return None
+    rows = min(varying, key=lambda mode: abs(mode.a or mode.b))
+    slowdown = rates.scattered_scale_slowdown * min(abs(rows.stride(role)) * SCALE_BYTES / _WORST_PITCH, 1)
+    copy_seconds = rates.launch_seconds + 2 * problem.bytes_of(role) / rates.bandwidth
+    return rows.label if slowdown * problem.flops / rates.peak_for(problem) > copy_seconds else None
+
+
 def side_scales(problem: Problem, swapped: bool, m: Tiling, n: Tiling) -> tuple[SideScale, SideScale]:
     """A scale stays with its operand when the two are swapped."""
 
     def of(role: Role, tiling: Tiling) -> SideScale:
         if role not in problem.term_scales:
-            return SideScale(role, 0)
-        varying = [(mode, tile) for modes, tile in tiling.cut_axes for mode in modes if mode.stride(role)]
-        is_shared = all(problem.block_length(role, mode) % tile == 0 for mode, tile in varying)
-        return SideScale(role, 1 if is_shared else tiling.size)
+            return SideScale(role, 0, 1)
+        varying = [mode for modes, _ in tiling.cut_axes for mode in modes if mode.stride(role)]
+        share = gcd(tiling.size, *(problem.block_length(role, mode) for mode in varying))
+        share = share if share == tiling.size or share % _LEAST_SHARE == 0 else 1
+        return SideScale(role, tiling.size // share, share)
 
     return (of("scale_b", m), of("scale_a", n)) if swapped else (of("scale_a", m), of("scale_b", n))

@@ -85,6 +85,8 @@ def _stage_cycles(design: Design, loads: _Loads, dram_cycles: float) -> float:
     rates, family, problem = design.family.rates, design.family, design.problem
     fabric, boxes, copies = loads
     products = product_cycles(family, design.m.size, design.n.size, design.k.size) + rates.per_stage
+    if family.is_scaled:
+        products += _late_scales_cycles(design)
     if family.has_tma:
         products += rates.fabric_slowdown * fabric + rates.wgmma_gather_slowdown * copies
         if design.n.tiles > 1:
@@ -100,8 +102,16 @@ def _stage_cycles(design: Design, loads: _Loads, dram_cycles: float) -> float:
         round_trip += rates.wgmma_hold * products + rates.queue_latency * reading
         round_trip += rates.multicast_latency * multicast + rates.across_latency * (design.cluster[1] > 1)
         products *= 1 + rates.multicast_stall * multicast
-    busy = rates.overlapped(products, fabric, boxes + copies, rates.least_per_stage)
+    least = rates.least_per_scaled_stage if family.is_scaled else rates.least_per_stage
+    busy = rates.overlapped(products, fabric, boxes + copies, least)
     return max(busy, round_trip / design.shared.stages)
+
+
+def _late_scales_cycles(design: Design) -> float:
+    """Scales for each column are read and multiplied out while the tensor cores wait."""
+    rows, columns = design.scales
+    factors = (columns.share == 1) * columns.elements * (2 if rows.elements > 1 and rows.share == 1 else 1)
+    return design.m.size // 64 * factors * design.family.rates.per_late_factor
 
 
 def _cycles_on_chip(design: Design, stage: float) -> tuple[float, float]:

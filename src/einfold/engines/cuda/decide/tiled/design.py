@@ -103,7 +103,7 @@ class Dataflow:
         is_partial, overlays = split.reduction == "parallel", split.has_a_cluster_for_each_piece
         overlays, scale_bytes = (
             overlays and not self.problem.grouping,
-            sum([s.count for s in self.scales]) * SCALE_BYTES,
+            sum([s.elements for s in self.scales]) * SCALE_BYTES,
         )
         epilogue = Epilogue("none", accumulator.size) if is_partial else Epilogue.of(self.problem, accumulator)
         gathers, through_l1 = (not a.boxes, not b.boxes), min(a.vector_bytes, b.vector_bytes) < VECTOR_BYTES

@@ -13,7 +13,7 @@ from .stock import stock_of
 NO_TERMS = Mode("()", 1)  # stands for an empty K, which is then not read
 _RUN_BYTES = 16
 # A tile of so many columns serves groups of up to so many rows on average. Narrower tiles leave room for more stages.
-_NARROW_TILES = (32, 12), (64, 32), (128, 72)
+_NARROW_TILES = (32, 12), (64, 32), (128, 72), (192, 320)
 
 
 def check_limits(problem: Problem) -> None:
@@ -83,16 +83,17 @@ def table_bytes(problem: Problem, columns: int) -> int:
 def can_take(problem: Problem, tile: Tile) -> bool:
     """TMA loads ragged columns in a few boxes, of whole lines of a swizzle."""
     _, columns, depth = tile
-    return is_summed(problem) or (columns % limits.RAGGED_STEP == 0 and depth.bit_count() == 1)
+    return is_summed(problem) or (columns % limits.RAGGED_BOX == 0 and depth.bit_count() == 1)
 
 
 def likely_tiles(problem: Problem, family: Family, gathers: bool) -> list[Tile]:
     """wgmma multiplies only the columns that a run has, so a tile that is too wide costs little but stages."""
     tiles = [tile for tile in stock_of(family).common if can_take(problem, tile)]
     tiles = [tile for tile in tiles if not (gathers and family.is_wide(*tile[:2]))]
-    if not family.has_tma or is_summed(problem):
-        return tiles
+    if not family.has_tma:  # deeper stages would spill registers on GPUs before Hopper
+        return [(rows, columns, min(depth, 32)) for rows, columns, depth in tiles]
+    if is_summed(problem):  # shallow stages pad a run less
+        return [(rows, columns, depth if gathers else family.depths[1]) for rows, columns, depth in tiles]
     most = next((columns for columns, run in _NARROW_TILES if mean_run(problem) <= run), inf)
-    widest = max(columns for rows, columns, _ in tiles if rows == 128)
-    narrow = (128, int(min(most, widest)), family.depths[0])
-    return [narrow] if most < widest else [tile for tile in tiles if tile[1] == widest]
+    columns = int(min(most, max(tile[1] for tile in tiles)))
+    return [tile for tile in tiles if tile[:2] == (128, columns)] or [(128, columns, family.depths[0])]

@@ -144,7 +144,8 @@ class Wgmma(Family):
         products = steps * self.accumulator.parts * (6 if self.splits_operands else 1)
         each = self.rates.wgmma_per_instruction + columns * self.rates.wgmma_per_column
         cycles = rows // 64 * (products * each + self.promotes * columns * self.rates.promotion_slowdown)
-        return self.rates.overlapped(cycles, rows * depth * self.rates.per_widened_element) if self.widens else cycles
+        # A warpgroup widens and multiplies in turn, and leaves the tensor cores to the other meanwhile.
+        return max(cycles, cycles / 2 + rows * depth * self.rates.per_widened_element) if self.widens else cycles
 
     def tile_bytes(self, tile: SharedTile) -> int:
         return round_up(tile.plane_bytes * tile.form.planes, 1024)
@@ -223,7 +224,8 @@ def _scaled_families(types: _Types, gpu: Gpu, terms_per_scale: int) -> tuple[Fam
         if isinstance(family, Wgmma) and family.accumulator == dtypes.float32 and depths:
             scaled = replace(family, depths=depths, promotes=True, is_scaled=True)
             # Widening takes registers too.
-            shapes = (shape for shape in _PROMOTING_SHAPES if not (family.widens and scaled.is_wide(*shape)))
+            shapes = (each for each in _PROMOTING_SHAPES if each in family.shapes)
+            shapes = (each for each in shapes if not (family.widens and scaled.is_wide(*each)))
             found.append(replace(scaled, shapes=tuple(shapes)))
     return tuple(found)
 
@@ -232,7 +234,7 @@ def _widening_family(types: _Types, gpu: Gpu) -> Wgmma | None:
     a, b, accumulator, *_ = types
     if not (gpu.is_hopper and accumulator == dtypes.float32 and a in _WIDENED and b == _common_half(a, b)):
         return None
-    shapes = tuple(shape for shape in _WGMMA_SHAPES if shape[0] <= 256)
+    shapes = tuple(shape for shape in _WGMMA_SHAPES if shape[0] == 128)  # more rows would wait to be widened
     return Wgmma("wgmma", gpu.rates, accumulator, Form(a), Form(b), shapes, (128, 64), widens=True)
 
 

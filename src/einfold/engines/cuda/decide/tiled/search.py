@@ -42,6 +42,9 @@ def best_design(spaces: Sequence[SearchSpace], to_beat: float = inf) -> Scored |
     search, config = _Search(spaces, to_beat), spaces[0].constraints.config
     if config.tile or config.tile_by_label or config.reduction == "serial" or spaces[0].problem.grouping:
         search.admit(SearchSpace.likely_tiles, NO_PENALTY, is_stock=False)
+    elif spaces[0].family.is_scaled:
+        search.admit(lambda space: stock_of(space.family).common, NO_PENALTY)
+        search.guess_all()
     else:
         search.admit(lambda space: stock_of(space.family).common, NO_PENALTY)
         search.step()  # which shows what other tiles could save
@@ -148,6 +151,11 @@ class _Search:
             self._guess(queue)
         return True
 
+    def guess_all(self) -> None:
+        """Every outline whose bound leaves it a chance. It suits a short list, whose gaps tell little of each other."""
+        while hopeful := [queue for queue, outline in self._next.items() if outline.bound < self._to_beat]:
+            self._guess(min(hopeful, key=lambda queue: self._next[queue].bound))
+
     def finish(self) -> None:
         """However long it has taken, it tries a few more kinds if they could be far better. Copies are the safest."""
         spare = _SPARE_GUESSES
@@ -156,7 +164,15 @@ class _Search:
                 spare -= 1
                 self._guess(queue)
         if self.best and min(self._calls, _CALLS_WITH_TMA) * _FINISHING_GAIN * self._to_beat > _FINISHING_SECONDS:
+            self._try_fewer_copies(self.best)
             self._keep_if_best(finished(self.best))
+
+    def _try_fewer_copies(self, scored: Scored) -> None:
+        """Copies of both operands are the safe guess, and their tilings often suit one operand as it is."""
+        outline = scored.outline
+        for packs in (True, False), (False, True):
+            if all(outline.packs) and packs in outline.space.packings:
+                self._keep_if_best(_scored(outline._replace(packs=packs), scored.tilings))
 
     def _advance(self, queue: Iterator[Outline]) -> None:
         if (outline := next(queue, None)) and outline.bound < self._to_beat:

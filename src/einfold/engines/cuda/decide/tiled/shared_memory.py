@@ -148,7 +148,7 @@ class Footprint(NamedTuple):
     epilogue: Epilogue
     overlays: bool
     is_stock: bool
-    scale_bytes: int  # in a stage. Their offsets take as many among the tables.
+    scale_bytes: int  # in a stage
 
 
 @lru_cache(maxsize=4096)
@@ -158,7 +158,7 @@ def allocate(
     """None if too few stages fit. With `may_fill`, a tile that would otherwise not fit takes L1's share too."""
     rows, columns, epilogue = needs.a.rows, needs.b.rows, needs.epilogue
     stage_bytes = family.tile_bytes(needs.a) + family.tile_bytes(needs.b) + round_up(needs.scale_bytes, 1024)
-    tables = epilogue.table_bytes(rows, columns) + needs.scale_bytes
+    tables = epilogue.table_bytes(rows, columns)
     tables += sum(map(gather_table_bytes, compress((rows, columns), needs.gathers)))
     step = family.column_step(rows, columns)
     if needs.is_stock:  # its chunks are the same for every layout

@@ -32,6 +32,7 @@ def scaled(inputs=RECIPE, equation=PRODUCT, extents=EXTENTS, a=FP8, b=None, **ke
         SCALED.but(tile=(256, 128, 128), cluster=(1, 2)),
         SCALED.but(tile=(64, 128, 64), swapped=True),
         SCALED.but(tile=(128, 96, 128)),  # a tile straddles two blocks
+        SCALED.but(tile=(48, 256, 128), swapped=True),
         SCALED.but(split_k=2),
         SCALED.but(split_k=3, reduction="stream"),
     ],
@@ -103,8 +104,8 @@ def test_every_byte_is_widened_exactly(device, half, narrow):
     ("equation", "weights", "how"),
     [
         (PRODUCT, "int8", WIDENED.but(split_k=2)),
-        (PRODUCT, "int8", WIDENED.but(tile=(128, 256, 64), cluster=(1, 2))),
-        ("km,kn->mn", "int8", WIDENED.but(tile=(64, 256, 64))),
+        (PRODUCT, "int8", WIDENED.but(tile=(256, 128, 64), cluster=(1, 2))),
+        ("km,kn->mn", "int8", WIDENED.but(tile=(64, 128, 64))),
         (PRODUCT, Tensor("int8", offset=1), WIDENED),
     ],
 )
