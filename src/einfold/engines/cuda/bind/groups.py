@@ -1,6 +1,6 @@
 """A grouped product's scheduler, groups.cuh, and the launch that writes its table, group_table.cuh."""
 
-from functools import cache
+from functools import lru_cache
 from struct import Struct
 
 from einfold.core.problem import ROLES, SCALES, Indices, Problem, Role
@@ -31,7 +31,7 @@ def table_launch(design: Design) -> Launch:
     return Launch(kernel, packed, places, problem.scalar, False, *grid, given_ends=given if grouping.on_host else None)
 
 
-@cache
+@lru_cache(2)
 def table_source(capacity: int) -> Source:
     return Source(Kernel("group_table.cuh", f"GroupTableWriter<{capacity}>"), _TABLE_HEAD.size + 4 * capacity)
 

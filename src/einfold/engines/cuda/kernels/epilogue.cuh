@@ -381,56 +381,6 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
       auto layout = layout_of(p);
       u32 columns = ROWS + first_column;
       u32 along = layout.lines_are_rows ? columns : 0, across = layout.lines_are_rows ? 0 : columns;
-#ifdef OLD_DRAIN
-      u32 next_line = p.d.lines_at_once.value, next_place = p.d.vectors_at_once() * WIDTH;
-      Output output(tensors.operands);
-      i64* line_offsets = table<D>() + across;
-      if constexpr (LINES_ARE_ROWS == AT_RUN_TIME)  // or ptxas would add `across` again for each line
-        line_offsets = reinterpret_cast<i64*>(ptx::held(reinterpret_cast<char*>(line_offsets)));
-      char* d = tensors.operands.address[D] + origin[D];
-
-#pragma unroll 1
-      for (u32 place = in_d.vector * WIDTH; place < layout.line; place += next_place) {
-        i64 in_line = table<D>()[along + place];
-        if (!exists(in_line)) continue;
-        const char* staged = chunks.data() + byte_in_line(p, place);
-#pragma unroll 1
-        for (u32 first = in_d.line; first < layout.lines; first += BATCH * next_line) {
-          Stored vectors[BATCH];
-          i64 of_line[BATCH];
-#pragma unroll
-          for (int i = 0; i < BATCH; ++i) {
-            u32 line = lesser<u32>(first + i * next_line, layout.lines - 1);
-            of_line[i] = line_offsets[line];
-            if constexpr (!STORERS_FINISH) {
-              vectors[i] = *reinterpret_cast<const Stored*>(staged + line * layout.pitch);
-            } else if (first + i * next_line < layout.lines && exists(of_line[i])) {
-              auto acc = *reinterpret_cast<const Vector<Staged, WIDTH>*>(staged + line * layout.pitch);
-              Vector<ElementD, WIDTH> results;
-#pragma unroll
-              for (int v = 0; v < WIDTH; ++v) {
-                i64 at[ROLES];
-                for_each_input([&](auto role) {
-                  constexpr Role ROLE = decltype(role)::value;
-                  at[ROLE] = origin[ROLE] + table<ROLE>()[along + place + v] + table<ROLE>()[across + line];
-                });
-                results.at[v] = output.template finish<MAY_BE_NOWHERE>(acc.at[v], at);
-              }
-              vectors[i] = bit_cast<Stored>(results);
-            }
-          }
-#ifndef NO_FIRST
-          if constexpr (LOADS_FIRST) ptx::keep_order();  // or ptxas would wait for each load just before its store
-#endif
-#pragma unroll
-          for (int i = 0; i < BATCH; ++i) {
-            bool valid = (first + i * next_line < layout.lines) & exists(of_line[i]);
-            ptx::store_global<true>(d + in_line + of_line[i], vectors[i], valid);  // the stages leave L1 little space
-          }
-        }
-      }
-    }
-#else
       u32 next_line = p.d.lines_at_once.value, next_place = p.d.vectors_at_once() * WIDTH;
       Output output(tensors.operands);
       char* d = tensors.operands.address[D] + origin[D];
@@ -469,9 +419,8 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
               vectors[i] = bit_cast<Stored>(results);
             }
           }
-#ifndef NO_FIRST
-          if constexpr (LOADS_FIRST) ptx::keep_order();  // or ptxas would wait for each load just before its store
-#endif
+          // Or ptxas would wait for each load just before its store. Whole vectors fare worse in bursts.
+          if constexpr (LOADS_FIRST && sizeof(Stored) < 16) ptx::keep_order();
 #pragma unroll
           for (int i = 0; i < BATCH; ++i) {
             bool valid = (i <= last_line - first) & exists(of_line[i]);
@@ -480,7 +429,6 @@ template <class Mainloop, class Output, Inputs INPUTS, int CHUNK, int LINES_ARE_
         }
       }
     }
-#endif
   };
 };
 

@@ -27,11 +27,7 @@ template <class Factor> struct Mma {
     constexpr bool IS_TIGHT = sizeof(typename TileA::Element) == 16 ? BLOCKS >= 8 : ROW_BLOCKS >= 3 && BLOCKS >= 15;
 #pragma unroll(IS_STOCK && IS_TIGHT ? 1 : TileA::DEPTH)
     for (int k = 0; k < TileA::DEPTH; k += 4 + NEXT_K) {
-#if defined(ONE_BREAK)
-      if (k == TileA::DEPTH - 8 && k && k >= depth) break;
-#elif !defined(NO_BREAK)
-      if (k && k >= depth) break;
-#endif
+      if (BLOCKS >= 16 && k && k >= depth) break;  // smaller tiles lose more, as no step overlaps the next
       Factor a_for_re[ROW_BLOCKS][4], a_for_im[ROW_BLOCKS][4];
       for_each_accumulator<ROW_BLOCKS>([&](int i, int v) {
         bool second = v / 2;

@@ -50,7 +50,7 @@ def suits_the_kernel(problem: Problem) -> bool:
 
 
 def innermost_in_copy(problem: Problem, role: Role, rates: Rates) -> str | None:
-    """A stage takes a scale from each row. Where those lie in lines of their own, they miss L1 and slow the products."""
+    """A stage takes a scale from each row. Where those lie far apart, they miss L1 and slow the products."""
     side = problem.m if role == "scale_a" else problem.n
     varying = [mode for mode in side if mode.stride(role) and problem.block_length(role, mode) == 1]
     if not varying or (problem.grouping and role in problem.grouping.gathered):

@@ -25,6 +25,7 @@ _MENDABLE = 0.3  # of a gap, by other tilings
 _FINISHING_GAIN, _FINISHING_SECONDS = 0.05, 3e-4  # what other clusters and splits may save, and take to try
 _WIDEST_GAP, _FAR_BETTER = 1, 1.5  # as multiples of a bound
 _SPARE_GUESSES = 6
+_LEAST_SECONDS_FOR_OWN_KERNEL = 30e-6
 _BREADTH = 3  # of a group's tilings, that one pass tries
 _PER_QUEUE = 3e-6  # of effort, to find the most promising
 _seconds = attrgetter("seconds")
@@ -53,9 +54,19 @@ def best_design(spaces: Sequence[SearchSpace], to_beat: float = inf) -> Scored |
     while search.step():
         pass
     search.finish()
+    if (best := search.best) and best.design and _repays_its_own_kernel(best.design):
+        return finished(_scored(best.outline._replace(is_stock=False), best.tilings))
     if not search.best and to_beat == inf:
         return next((scored for each in every_outline(spaces) if (scored := thoroughly(each)).design), None)
     return search.best
+
+
+def _repays_its_own_kernel(design: Design) -> bool:
+    """With one stage to a tile and a permuted result, a stock kernel's extra steps for each tile cost about a tenth."""
+    problem, rates = design.problem, design.family.rates
+    is_short_and_permuted = design.k.tiles == 1 and len(problem.m) > 1 and len(problem.n) > 1
+    is_long = rates.floor_seconds(problem) > _LEAST_SECONDS_FOR_OWN_KERNEL
+    return design.is_stock and design.family.has_tma and is_short_and_permuted and is_long
 
 
 def every_outline(spaces: Iterable[SearchSpace]) -> list[Outline]:
