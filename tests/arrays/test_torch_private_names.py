@@ -11,6 +11,8 @@ import einfold
 
 SOURCE = Path(einfold.__file__).parent
 NAMED_TUPLES_OWN = {"_asdict", "_fields", "_make", "_replace"}
+# What an experts implementation of transformers has to call.
+TRANSFORMERS_OWN = {"_apply_gate", "_apply_post_expert_norm"}
 
 
 def is_private(name):
@@ -38,7 +40,7 @@ def private_names(source):
                 dotted.append(name)
             case ast.Constant(str(text)) if text.startswith("torch.") and " " not in text:
                 dotted.append(text)
-    return {part for name in dotted for part in name.split(".") if is_private(part)} - NAMED_TUPLES_OWN
+    return {part for name in dotted for part in name.split(".") if is_private(part)} - NAMED_TUPLES_OWN - TRANSFORMERS_OWN
 
 
 @pytest.mark.parametrize(
