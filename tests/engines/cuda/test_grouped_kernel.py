@@ -44,6 +44,21 @@ def test_an_expert_layer_and_its_gradients_come_by_tma(device, equation, how):
 
 
 @on_every_device
+@pytest.mark.parametrize("d", ["bfloat16", "float32"])
+def test_short_runs_get_a_fourth_stage_beside_the_widest_tile(device, d):
+    layer = case(d=d, extents=EXTENTS | {"k": 328}, inputs={"c": Labelled("en")})
+    assert layer.check(device, Config(tile=(256, 128, 64))).choice.stages == 4
+
+
+@pytest.mark.parametrize(
+    ("run", "terms", "columns", "stages"), [(200, 1024, 192, 4), (200, 6144, 256, 4), (1500, 6144, 256, 3)]
+)
+def test_the_tile_follows_the_mean_run_and_the_sum(run, terms, columns, stages):
+    choice = case(runs=Runs((run, run)), extents={"t": 2 * run, "n": 256, "k": terms}).plan(H100).choice
+    assert (choice.tile, choice.stages) == ((columns, 128, 64), stages)
+
+
+@on_every_device
 @settings(max_examples=12)
 @given(
     values=st.lists(st.integers(-40, 400) | st.sampled_from([0, -(2**31), 2**31 - 1]), min_size=1, max_size=6),

@@ -18,7 +18,7 @@ from .block_scales import SCALE_BYTES, SideScale, side_scales
 from .loads_and_stores import Producer, Store, fitted_producer, fitted_store
 from .mainloops import Family, Tile
 from .packing import WORKSPACE_ALIGNMENT
-from .shared_memory import K_TABLE_ENTRIES, Epilogue, Footprint, SharedMemory, allocate
+from .shared_memory import ENOUGH_STAGES, K_TABLE_ENTRIES, Epilogue, Footprint, SharedMemory, allocate
 from .tiling import Tiling
 
 _Item = TypeVar("_Item")
@@ -109,12 +109,19 @@ class Dataflow:
         gathers, through_l1 = (not a.boxes, not b.boxes), min(a.vector_bytes, b.vector_bytes) < VECTOR_BYTES
         lines = store.lines_are_rows, store.run_positions
         needs = Footprint(a.tile, b.tile, gathers, through_l1, *lines, epilogue, overlays, self.is_stock, scale_bytes)
-        if not (shared := allocate(self.family, self.gpu.shared_memory, needs, stages, may_fill or self.is_stock)):
+        capacity, may_fill = self.gpu.shared_memory, may_fill or self.is_stock
+        if not (shared := allocate(self.family, capacity, needs, stages, may_fill)):
             return None
+        if shared.stages == ENOUGH_STAGES and not stages and self._wants_a_fourth_stage:
+            shared = allocate(self.family, capacity, needs, ENOUGH_STAGES + 1, may_fill) or shared
         if not (stages or shared.overlays) and b_can_be_resident(self.n, self.l, split):
             shared = shared.with_stages_for(self.k.tiles)
         parts = self.family, self.gpu, self.problem, self.swapped, self.is_stock, self.m, self.n, self.k, self.l
         return Design(*parts, self.a, self.b, store, epilogue, shared, cluster, split)
+
+    @property
+    def _wants_a_fourth_stage(self) -> bool:
+        return groups.streams_weights(self.problem) and self.family.is_wide(self.m.size, self.n.size)
 
     def fitted_to(self, problem: Problem, axes: tuple[Axes, Axes, Axes]) -> "Dataflow | None":
         """The same for a problem with as many modes in each group, if it can be loaded alike. `axes` are its own."""

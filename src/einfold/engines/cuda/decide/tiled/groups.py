@@ -13,7 +13,10 @@ from .stock import stock_of
 NO_TERMS = Mode("()", 1)  # stands for an empty K, which is then not read
 _RUN_BYTES = 16
 # A tile of so many columns serves groups of up to so many rows on average. Narrower tiles leave room for more stages.
-_NARROW_TILES = (32, 12), (64, 32), (128, 72), (192, 320)
+_NARROW_TILES = (32, 12), (64, 32), (128, 72)
+# Up to this mean run the weights stream from memory much of the time, and that needs a fourth stage. Beside the widest
+# tile it leaves the epilogue little room, which only a long sum makes up for.
+_STREAMING_RUN, _LONG_SUM, _TILE_FOR_SHORT_SUMS = 448, 3072, 192
 
 
 def check_limits(problem: Problem) -> None:
@@ -86,6 +89,10 @@ def can_take(problem: Problem, tile: Tile) -> bool:
     return is_summed(problem) or (columns % limits.RAGGED_BOX == 0 and depth.bit_count() == 1)
 
 
+def streams_weights(problem: Problem) -> bool:
+    return bool(problem.grouping) and not is_summed(problem) and mean_run(problem) <= _STREAMING_RUN
+
+
 def likely_tiles(problem: Problem, family: Family, gathers: bool) -> list[Tile]:
     """wgmma multiplies only the columns that a run has, so a tile that is too wide costs little but stages."""
     tiles = [tile for tile in stock_of(family).common if can_take(problem, tile)]
@@ -94,6 +101,7 @@ def likely_tiles(problem: Problem, family: Family, gathers: bool) -> list[Tile]:
         return [(rows, columns, min(depth, 32)) for rows, columns, depth in tiles]
     if is_summed(problem):  # shallow stages pad a run less
         return [(rows, columns, depth if gathers else family.depths[1]) for rows, columns, depth in tiles]
-    most = next((columns for columns, run in _NARROW_TILES if mean_run(problem) <= run), inf)
+    widest = _TILE_FOR_SHORT_SUMS if streams_weights(problem) and size(problem.k) < _LONG_SUM else inf
+    most = next((columns for columns, run in _NARROW_TILES if mean_run(problem) <= run), widest)
     columns = int(min(most, max(tile[1] for tile in tiles)))
     return [tile for tile in tiles if tile[:2] == (128, columns)] or [(128, columns, family.depths[0])]

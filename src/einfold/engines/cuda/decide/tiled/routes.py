@@ -129,6 +129,8 @@ class TiledRoute:
             splits = [whole.in_slices(min(units // whole.tiles, whole.k_tiles // 2), like.reduction)]
             if splits[0].units < _FEW_BLOCKS * like.units and _is_long(flow, whole.k_tiles // splits[0].slices):
                 splits += stream_k_splits(whole)[:1]
+            elif like.units > like.clusters_at_once:  # these tiles may fill one wave, where the class's did not
+                splits += likely_splits(whole)[1:]
         elif self.may_split and not flow.problem.grouping and (like.reduction or whole.tiles != like.tiles):
             splits = likely_splits(whole) if like.reduction or _is_long(flow, whole.k_tiles) else splits
         if len(splits) == 1:

@@ -108,7 +108,8 @@ def finished(scored: Scored) -> Scored:
 def _scored(outline: Outline, tilings: tuple[Tiling, ...]) -> Scored:
     space, (m, n, k) = outline.space, tilings
     flow = space.dataflow(m, n, k, outline.packs, outline.is_stock)
-    designs = space.designs(flow, space.constraints.clusters(flow)[:2], coarse=True)
+    # Widening has few tiles, so it often takes several waves of slices to fill the GPU.
+    designs = space.designs(flow, space.constraints.clusters(flow)[:2], coarse=not space.family.widens)
     best = _best_of(Scored(inf, outline, tilings, None), designs)
     return best if flow.can_load else Scored(best.seconds * _UNLOADABLE, outline, tilings, None)
 
