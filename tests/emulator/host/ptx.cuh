@@ -152,7 +152,8 @@ template <class T> DEVICE u32 subtract_pairs(u32 a, u32 b) {
 }
 
 DEVICE u32 widen_e4m3_pair(u16 pair) {
-  return bit_cast<u32>(round_pair<f16>(machine::widen(Format::e4m3, pair & 0xff), machine::widen(Format::e4m3, pair >> 8)));
+  auto low = machine::widen(Format::e4m3, pair & 0xff), high = machine::widen(Format::e4m3, pair >> 8);
+  return bit_cast<u32>(round_pair<f16>(low, high));
 }
 
 // Tensor cores
@@ -178,7 +179,9 @@ template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&to)[4], const void* l
   machine::load_matrices(to, line, TRANSPOSED);
 }
 
-DEVICE void store_transposed_matrices(void* line, const u32 (&from)[4]) { machine::store_transposed_matrices(line, from); }
+DEVICE void store_transposed_matrices(void* line, const u32 (&from)[4]) {
+  machine::store_transposed_matrices(line, from);
+}
 
 DEVICE void wgmma_fence() { machine::wgmma_fence(); }
 DEVICE void wgmma_commit() { machine::wgmma_commit(); }

@@ -126,11 +126,21 @@ def test_experts_with_8_bit_weights(device):
     case.check(device, WIDENED.but(tile=(64, 128, 64)))
 
 
-@pytest.mark.parametrize("rows", [4, 24, 200])
-def test_the_planner_reads_large_weights_once_as_they_are(rows):
+def schedule_for_weights(rows, outputs, terms):
     problem = Case(PRODUCT, {"m": 2, "n": 2, "k": 2}, "bfloat16", "int8").problem()
     (m,), (n,), (k,) = problem.m, problem.n, problem.k
-    modes = m._replace(extent=rows, a=5120, d=13824), n._replace(extent=13824, b=5120), k._replace(extent=5120)
-    schedule = CudaEngine(H100).schedule(problem.with_groups(*zip(modes), ()))
+    modes = m._replace(extent=rows, a=terms, d=outputs), n._replace(extent=outputs, b=terms), k._replace(extent=terms)
+    return CudaEngine(H100).schedule(problem.with_groups(*zip(modes), ()))
+
+
+@pytest.mark.parametrize("rows", [4, 24, 200])
+def test_the_planner_reads_large_weights_once_as_they_are(rows):
+    schedule = schedule_for_weights(rows, 13824, 5120)
     assert schedule.choice.widens
     assert PACK not in templates_of(schedule)
+
+
+@pytest.mark.parametrize(("rows", "waves"), [(256, 1), (512, 2)])
+def test_few_tiles_with_a_long_sum_are_split_to_fill_few_waves(rows, waves):
+    split = schedule_for_weights(rows, 5120, 25600).route.design.split
+    assert 0.9 * waves < split.units / split.clusters_at_once <= waves

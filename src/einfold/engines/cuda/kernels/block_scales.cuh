@@ -43,7 +43,8 @@ template <Role ROLE, bool OF_ROWS, int COUNT_, int SHARE_> struct SideScale {
 
     DEVICE void load(char* stage, u64* full, u32 k) const {
       if (!(COUNT && drives)) return;
-      auto scales = reinterpret_cast<const float*>(tensors.operands.address[ROLE] + ptx::from_lane(of_my_k, k - first_k));
+      const char* base = tensors.operands.address[ROLE];
+      auto scales = reinterpret_cast<const float*>(base + ptx::from_lane(of_my_k, k - first_k));
       float* mine = reinterpret_cast<float*>(stage + in_stage) + lane;
 #pragma unroll
       for (int i = 0; i < PER_LANE; ++i)
@@ -74,7 +75,8 @@ struct BlockScales {
       u32 row = first_row + (ROW_SHARE == 1 ? ptx::thread_index() % WARP / 4 : 0);
       for (int i = 0; i < 2; ++i) {
         float of_row = Rows::read(stage + p.row_scales_at, row + (ROW_SHARE == 1 ? 8 * i : 0));
-        for (int c = 0; c < EARLY; ++c) early[c][i] = of_row * (READS_LATE ? 1 : Columns::read(of_columns, c * COLUMN_SHARE));
+        for (int c = 0; c < EARLY; ++c)
+          early[c][i] = of_row * (READS_LATE ? 1 : Columns::read(of_columns, c * COLUMN_SHARE));
       }
     }
 

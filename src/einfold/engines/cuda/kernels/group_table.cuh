@@ -40,7 +40,8 @@ template <int CAPACITY> struct GroupTableWriter {
     u32 steps = ceil_div(whole.count, RAGGED_STEP), each = steps / tiles, wider = steps % tiles;
     u32 strip = ceil_div(tiles, ceil_div(tiles, p.strip_tiles)), end = whole.first + whole.count;
 #pragma unroll 1
-    for (u32 tile = 0, place = 0, first = whole.first; tile < tiles; ++tile, place = place + 1 < strip ? place + 1 : 0) {
+    for (u32 tile = 0, place = 0, first = whole.first; tile < tiles;
+         ++tile, place = place + 1 < strip ? place + 1 : 0) {
       u32 count = lesser((each + (tile < wider)) * RAGGED_STEP, end - first);
       runs[tile] = {whole.group, first, count, u16(place), u16(lesser(strip, tiles - (tile - place)))};
       first += count;
@@ -50,7 +51,9 @@ template <int CAPACITY> struct GroupTableWriter {
   DEVICE static void run(const Params& p) {
     p.operands.wait_for_turn();
     GroupTable& table = *reinterpret_cast<GroupTable*>(p.operands.address[D]);
-    auto next_end = [&](u32 end, u32 value) { return p.are_sizes ? lesser(end + value, p.extent) : greater(end, value); };
+    auto next_end = [&](u32 end, u32 value) {
+      return p.are_sizes ? lesser(end + value, p.extent) : greater(end, value);
+    };
     u32 last_end = 0, runs = 0;
     for (u32 group = ptx::thread_index(); group - ptx::thread_index() <= p.groups; group += THREADS) {
       i64 given = p.extent;

@@ -52,7 +52,8 @@ template <class Products, class TileA, class TileB, int WARP_COLUMNS> struct War
         stages.wait_until_full();
         const char *in_a = stages.data() + my_a, *in_b = stages.data() + my_b;
         int depth = left == 1 ? p.last_depth : TileA::DEPTH;
-        Products::template add<decltype(a), decltype(b), COLUMN_STEP, IS_STOCK>(acc, in_a, in_b, tensors.operands, depth);
+        Products::template add<decltype(a), decltype(b), COLUMN_STEP, IS_STOCK>(
+            acc, in_a, in_b, tensors.operands, depth);
         ptx::arrive(stages.empty());
       }
     });

@@ -63,8 +63,10 @@ template <bool HOLDS_CORNER> struct TmaProducer {
     for (int d = 0; d < 5; ++d) tile_at[d] = HOLDS_CORNER ? box_at[d] : box->at[d];
     move(tile_at, 0, p.row_moves_end, p.role == A ? work.m : work.n);
     move(tile_at, p.k_moves_end, p.l_moves_end, work.problem);
-    // A ragged mode is the map's second dimension. If it is kept, B has no moves along it, and `tile_bytes` are a box's.
-    if constexpr (Work::RAGGED == Ragged::terms) tile_at[1] -= work.lead, tile_at[4] += work.first * work.p.tma_step[p.role];
+    // A ragged mode is the map's second dimension. If it is kept, B has no moves along it, and `tile_bytes` are a
+    // box's.
+    if constexpr (Work::RAGGED == Ragged::terms)
+      tile_at[1] -= work.lead, tile_at[4] += work.first * work.p.tma_step[p.role];
     if constexpr (Work::RAGGED == Ragged::columns)
       if (p.role == B) {
         u32 boxes = ceil_div(work.count, RAGGED_BOX);

@@ -74,7 +74,8 @@ template <class TileA, class TileB, class Scales_ = NoScales> struct WarpgroupPr
   }
 
   // Visits the number of blocks of columns to multiply. Each width of a ragged tile has its own copy of the visitor.
-  template <int WIDTH = COLUMNS, class Work, class Visit> DEVICE static void with_blocks(const Work& work, Visit visit) {
+  template <int WIDTH = COLUMNS, class Work, class Visit>
+  DEVICE static void with_blocks(const Work& work, Visit visit) {
     // Narrow ones wait for A whatever their width, so they get fewer copies.
     constexpr int NARROWER = WIDTH - (WIDTH > 128 ? RAGGED_STEP : RAGGED_BOX);
     if constexpr (Work::RAGGED == Ragged::columns && NARROWER > 0)
