@@ -40,7 +40,8 @@ def private_names(source):
                 dotted.append(name)
             case ast.Constant(str(text)) if text.startswith("torch.") and " " not in text:
                 dotted.append(text)
-    return {part for name in dotted for part in name.split(".") if is_private(part)} - NAMED_TUPLES_OWN - TRANSFORMERS_OWN
+    found = {part for name in dotted for part in name.split(".") if is_private(part)}
+    return found - NAMED_TUPLES_OWN - TRANSFORMERS_OWN
 
 
 @pytest.mark.parametrize(

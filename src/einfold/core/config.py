@@ -40,14 +40,16 @@ class Config:
     ) -> None:
         by_label = None
         if isinstance(tile, Mapping):
-            by_label = tuple((str(label), _positive(f"tile[{label!r}]", size)) for label, size in tile.items())
+            by_label = tuple(
+                (str(label), positive_integer(f"Config tile[{label!r}]", size)) for label, size in tile.items()
+            )
             tile = None
         fields = {
             "tile": None if tile is None else _sizes("tile", tile, "MNK"),
             "tile_by_label": by_label,
             "cluster": None if cluster is None else _sizes("cluster", cluster, "MN"),
-            "stages": None if stages is None else _positive("stages", stages),
-            "split_k": None if split_k is None else _positive("split_k", split_k),
+            "stages": None if stages is None else positive_integer("Config stages", stages),
+            "split_k": None if split_k is None else positive_integer("Config split_k", split_k),
             "reduction": _one_of(REDUCTIONS, "reduction", reduction),
             "family": _one_of(FAMILIES, "family", family),
         }
@@ -82,13 +84,13 @@ def _one_of(choices: tuple[str, ...], name: str, value: str | None) -> str | Non
     return value and choices[choices.index(value)]  # an enum's member would print its own name
 
 
-def _positive(name: str, value: Any) -> int:
+def positive_integer(name: str, value: Any) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"Config {name} must be an integer, not {value!r}.") from None
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
     if number < 1:
-        raise ValueError(f"Config {name} must be at least 1, not {number}.")
+        raise ValueError(f"{name} must be at least 1, not {number}.")
     return number
 
 
@@ -96,4 +98,4 @@ def _sizes(name: str, values: Any, groups: str) -> tuple[int, ...]:
     sizes = tuple(values) if isinstance(values, Iterable) else ()
     if len(sizes) != len(groups):
         raise ValueError(f"Config {name} must give one size for each of {', '.join(groups)}, not {values!r}.")
-    return tuple(_positive(name, size) for size in sizes)
+    return tuple(positive_integer(f"Config {name}", size) for size in sizes)

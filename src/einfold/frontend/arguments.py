@@ -3,11 +3,11 @@
 torch.compile reads all of this file, so it keeps to plain classes and tuples.
 """
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from einfold.arrays import Array
+from einfold.core.config import positive_integer
 
 
 class Groups:
@@ -42,7 +42,10 @@ class Scale:
             raise TypeError(f"Scale block must map labels to lengths, as {{'k': 128}} does, not {block!r}.")
         self.values = values
         self.labels = labels if isinstance(labels, str) else tuple([_label("A Scale's label", x) for x in labels])
-        self.block = {_label("A Scale's label", x): _length(x, length) for x, length in (block or {}).items()}
+        self.block = {
+            _label("A Scale's label", x): positive_integer(f"The block of index {x}", length)
+            for x, length in (block or {}).items()
+        }
 
     def __repr__(self) -> str:
         return f"Scale({self.values!r}, {self.labels!r}{f', block={self.block}' if self.block else ''})"
@@ -75,13 +78,3 @@ def _label(name: str, label: Any) -> str:
     if len(label) != 1:
         raise ValueError(f"{name} must be one letter of the subscripts, not {label!r}.")
     return label
-
-
-def _length(label: Any, length: Any) -> int:
-    try:
-        number = operator.index(length)
-    except TypeError:
-        raise TypeError(f"The block of index {label} must be an integer, not {length!r}.") from None
-    if number < 1:
-        raise ValueError(f"The block of index {label} must be at least 1, not {number}.")
-    return number
