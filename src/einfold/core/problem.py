@@ -179,7 +179,7 @@ class Problem:
     def flops(self) -> int:
         real, complex_ = (1, 2) if self.b is None else (2, 8)
         per_term = complex_ if self.accumulator.kind == "complex" else real
-        return per_term * size(self.kept + self.k) // (self.mode(self.grouping.by).extent if self.grouping else 1)
+        return per_term * size(self.kept + self.k) // (self.group_mode.extent if self.grouping else 1)
 
     @property
     def term_scales(self) -> tuple[Role, ...]:
@@ -190,6 +190,27 @@ class Problem:
 
     def mode(self, label: str) -> Mode:
         return next(mode for mode in self.kept + self.k if mode.label == label)
+
+    @property
+    def ragged_mode(self) -> Mode:
+        """The one that its grouping cuts into runs."""
+        assert self.grouping
+        return self.mode(self.grouping.label)
+
+    @property
+    def group_mode(self) -> Mode:
+        """The one that has an index for each run."""
+        assert self.grouping
+        return self.mode(self.grouping.by)
+
+    @property
+    def sums_runs(self) -> bool:
+        """Whether it has a ragged mode in K."""
+        return bool(self.grouping) and self.ragged_mode in self.k
+
+    @property
+    def mean_run(self) -> int:
+        return -(-self.ragged_mode.extent // self.group_mode.extent)
 
     def block_length(self, role: Role, mode: Mode) -> int:
         return next((block.length for block in self.blocks if block[:2] == (role, mode.label)), 1)

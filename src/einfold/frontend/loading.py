@@ -176,10 +176,8 @@ class _AnySteps:
         self._current_stream = library.stream_reader(device)
         self._host_runs = None
         if call.runs and call.runs.spec.device == "cpu":
-            self._host_runs, self._runs_at = (
-                HostRuns(call.request, program.equation.extents),
-                [*call.arrays].index("runs"),
-            )
+            self._host_runs = HostRuns(call.request, program.equation.extents)
+            self._runs_at = [*call.arrays].index("runs")
         self._executable = Executable(call, program, self._engine)
 
     @cached_property

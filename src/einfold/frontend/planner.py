@@ -49,7 +49,7 @@ def _planned_anew(call: Call) -> Program:
     return program if program.call is call else replace(program, call=call)  # without the limit from `optimize`
 
 
-def _lowering_for(call: Call) -> type[Lowering]:
+def lowering_for(call: Call) -> type[Lowering]:
     """Most programs need only the dense one, and do not wait for the others to be imported."""
     if call.request.groups:
         from .grouped_lowering import GroupedLowering
@@ -64,7 +64,7 @@ def _lowering_for(call: Call) -> type[Lowering]:
 
 def _within_bounds(contraction: Contraction) -> Program:
     call = contraction.call
-    whole = _lowering_for(call)(contraction, {}, presum=True)
+    whole = lowering_for(call)(contraction, {}, presum=True)
     if len(call.operands) < 3 or call.request.max_bytes is not None:
         keep_recipe(contraction, whole.steps)
         return _scheduled(contraction, _fitted(contraction, whole))

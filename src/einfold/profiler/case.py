@@ -12,14 +12,23 @@ from einfold.arrays.spec import dense_strides
 from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for, is_exact, is_fp8, is_inexact
 from einfold.core.forks import cached_property
-from einfold.core.problem import EPILOGUE_INPUTS, MAX_ALIGNMENT, ROLES, Activation, Element, Problem, Role, span_of
+from einfold.core.problem import (
+    EPILOGUE_INPUTS,
+    MAX_ALIGNMENT,
+    ROLES,
+    SCALES,
+    Activation,
+    Element,
+    Problem,
+    Role,
+    span_of,
+)
 from einfold.core.rounding import ceil_div
 from einfold.frontend.call import Call
 from einfold.frontend.contraction import parse_call
-from einfold.frontend.grouped_lowering import GroupedLowering
-from einfold.frontend.lowering import Lowering, Step
+from einfold.frontend.lowering import Step
+from einfold.frontend.planner import lowering_for
 from einfold.frontend.request import Number, Request, Scaling, read_scalars
-from einfold.frontend.scaled_lowering import ScaledLowering
 from einfold.frontend.type_rules import promote
 
 from .routing import Routing
@@ -29,7 +38,6 @@ Precision = Literal["highest", "high"]
 BlockShape = tuple[int, ...]  # a length for each label of an operand
 
 OPERANDS: tuple[Role, ...] = ("a", "b")
-SCALES: tuple[Role, ...] = ("scale_a", "scale_b")
 DTYPE_FIELDS: dict[Role, str] = {role: f"{role}_dtype" for role in ROLES} | {"a": "dtype", "d": "out_dtype"}
 
 _DTYPES = dtypes.BY_NAME | {
@@ -328,9 +336,9 @@ class Case:
         return (self.scale_a_dtype if role == "scale_a" else self.scale_b_dtype) or dtypes.float32
 
     def _lowered(self, presum: bool) -> list[Step]:
-        lowering = GroupedLowering if self.groups else ScaledLowering if self.blocks else Lowering
         try:
-            return lowering(parse_call(self.call("cpu" if lowering is Lowering else "h100")), {}, presum=presum).steps
+            call = self.call("h100" if self.groups or self.blocks else "cpu")
+            return lowering_for(call)(parse_call(call), {}, presum=presum).steps
         except TypeError as error:
             raise ValueError(str(error)) from None
 

@@ -20,6 +20,7 @@ from einfold.core.problem import (
     EPILOGUE_INPUTS,
     MAX_ALIGNMENT,
     ROLES,
+    SCALES,
     Element,
     Indices,
     Problem,
@@ -32,7 +33,7 @@ from einfold.engines.protocol import Addresses
 from einfold.frontend.request import as_type
 from einfold.testing import Comparison, Run, Tolerances, compare, fill_integers, fill_normal, fill_uniform, tolerances
 
-from .case import OPERANDS, SCALES, Case, Inputs, along
+from .case import OPERANDS, Case, Inputs, along
 from .inputs import INTEGER_LIMIT, blank
 from .machine import Machine
 from .quantised import dequantised
@@ -227,7 +228,7 @@ class GuardedBuffers:
     def _allocate_grouping(self, sizes: Sequence[int] | None) -> Addresses:
         if not (grouping := self._problem.grouping):
             return ()
-        extent, count = (self._problem.mode(label).extent for label in (grouping.label, grouping.by))
+        extent, count = self._problem.ragged_mode.extent, self._problem.group_mode.extent
         sizes = near_even_sizes(extent, count) if sizes is None else sizes
         runs = self._vector(sizes if grouping.are_sizes else np.cumsum(sizes), grouping.runs, grouping.on_host)
         return runs, self._vector(random_rows(extent, grouping.source_rows), grouping.rows) if grouping.rows else 0

@@ -7,12 +7,12 @@ from functools import partial
 from einfold.arrays import Array, Operand
 from einfold.core import dtypes
 from einfold.core.dtypes import is_exact
-from einfold.core.problem import ROLES, Role, size
+from einfold.core.problem import ROLES, SCALES, Role, size
 from einfold.frontend.arguments import Groups, Scale
 from einfold.functions import contract
 from einfold.testing import fill_integers, fill_normal, fill_uniform
 
-from .case import OPERANDS, SCALES, Case, Inputs
+from .case import OPERANDS, Case, Inputs
 from .machine import Machine
 from .routing import random_rows
 

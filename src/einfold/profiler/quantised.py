@@ -8,9 +8,9 @@ import numpy as np
 from einfold.arrays import Array
 from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for, is_inexact
-from einfold.core.problem import Role
+from einfold.core.problem import SCALES, Role
 
-from .case import DTYPE_FIELDS, OPERANDS, SCALES, Case, Inputs, along
+from .case import DTYPE_FIELDS, OPERANDS, Case, Inputs, along
 from .machine import Machine
 
 

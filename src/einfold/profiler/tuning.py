@@ -109,13 +109,8 @@ def checked_seconds(seconds: float) -> float:
     return seconds
 
 
-def tune_program(
-    program: Program, *, again: bool, gpu_seconds: float, sizes: Sequence[int] | None = None
-) -> list[Outcome]:
-    """An outcome for each step of a planned call, but for an empty sum, which has one way to run.
-
-    `sizes` are those of its groups, if the host knows them.
-    """
+def tune_program(program: Program, *, again: bool, gpu_seconds: float) -> list[Outcome]:
+    """An outcome for each step of a planned call, but for an empty sum, which has one way to run."""
     call, gpu_seconds = program.call, checked_seconds(gpu_seconds)
     if not call.device.startswith("cuda"):
         raise ValueError(f"Only a plan for a GPU that is present can be tuned, and this one is for {call.device!r}.")
@@ -123,7 +118,7 @@ def tune_program(
         raise ValueError(f"This plan follows {call.request.config}. Tune one that leaves the choices open.")
     machine, path = open_for_tuning(device_index(call.device)), tuning_file.location()
     steps = [step for step in program.steps if size(step.problem.k)]
-    jobs = [Job(step.problem, call.workspace_limit_above(step.scratch_offset), sizes) for step in steps]
+    jobs = [Job(step.problem, call.workspace_limit_above(step.scratch_offset)) for step in steps]
     outcomes = {}
     # Threads: a process would import the caller's main module again. NVRTC releases the GIL.
     workers = ThreadPoolExecutor()

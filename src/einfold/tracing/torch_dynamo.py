@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from einfold.arrays import Array
+from einfold.arrays.torch_tensors import PLAIN_TYPES
 from einfold.core.config import Config
 from einfold.frontend.dispatch import Dispatcher
 from einfold.frontend.fallbacks import call_of
@@ -15,7 +16,6 @@ from einfold.frontend.request import Request
 from . import Tracer
 
 _SUBSCRIPTS, _CONFIG = map(Request._fields.index, ("subscripts", "config"))
-_PLAIN = torch.Tensor, torch.nn.Parameter
 _unread = torch.compiler.disable(Dispatcher(plan_call, Tracer()).run)  # type: ignore[no-untyped-call]
 
 
@@ -29,7 +29,7 @@ def record(request: tuple[Any, ...], operands: tuple[Array, ...], *options: Any)
         *others, runs, rows = options
         to_tensor = torch.tensor if isinstance(runs, (list, tuple)) else torch.as_tensor  # which fixes a list's values
         options = *others, to_tensor(runs, device="cpu"), rows
-    if not all(type(array) in _PLAIN for array in (*operands, *options) if isinstance(array, torch.Tensor)):
+    if not all(type(array) in PLAIN_TYPES for array in (*operands, *options) if isinstance(array, torch.Tensor)):
         # The compiler knows how to keep a subclass's meaning through torch's own functions.
         if options:
             return _unread(request, operands, *options)

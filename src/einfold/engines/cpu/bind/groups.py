@@ -3,7 +3,6 @@
 from functools import partial
 
 from einfold.core.problem import Problem
-from einfold.core.rounding import ceil_div
 from einfold.engines.cpu.decide.groups import GroupedPass, grouped_pass
 from einfold.engines.cpu.decide.planner import Choice, decide
 from einfold.engines.protocol import Schedule, Threads
@@ -23,10 +22,7 @@ def bind_group(problem: Problem, threads: Threads) -> Schedule[Choice, Pass]:
 
 def even_group(grouped: GroupedPass) -> Schedule[Choice, Pass]:
     """That of one group, if all had the same size."""
-    problem, grouping = grouped.problem, grouped.problem.grouping
-    assert grouping
-    extent = ceil_div(problem.mode(grouping.label).extent, problem.mode(grouping.by).extent)
-    return bind_group(grouped.group.of_size(min(extent, grouped.most_rows)), grouped.threads)
+    return bind_group(grouped.group.of_size(min(grouped.problem.mean_run, grouped.most_rows)), grouped.threads)
 
 
 def _summary(grouped: GroupedPass) -> tuple[str, ...]:

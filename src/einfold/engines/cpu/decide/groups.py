@@ -46,8 +46,8 @@ class GroupedPass(NamedTuple):
 def grouped_pass(problem: Problem, threads: Threads, workspace_limit: int | None) -> GroupedPass:
     grouping = problem.grouping
     assert grouping
-    ragged, by = problem.mode(grouping.label), problem.mode(grouping.by)
-    is_summed, rest = ragged in problem.k, _without(problem, ragged, by)
+    ragged, by = problem.ragged_mode, problem.group_mode
+    is_summed, rest = problem.sums_runs, _without(problem, ragged, by)
     no_terms = _without_terms(rest, keeps_c=is_summed or not by.c)
     empty = Group(no_terms, Mode("", 1) if is_summed else _in_c_and_d(ragged._replace(extent=1), no_terms), is_summed)
 

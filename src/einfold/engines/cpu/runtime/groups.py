@@ -50,7 +50,7 @@ class GroupedLauncher:
     def __init__(self, grouped: GroupedPass, load: Loader) -> None:
         problem, grouping, threads = grouped.problem, grouped.problem.grouping, grouped.threads
         assert grouping
-        ragged, by = problem.mode(grouping.label), problem.mode(grouping.by)
+        ragged, by = problem.ragged_mode, problem.group_mode
         self._grouping, self._extent, self._most_rows = grouping, ragged.extent, grouped.most_rows
         self._is_summed = grouped.group.is_summed
         self._products = _launchers_of(grouped.group, threads, load)
@@ -114,7 +114,7 @@ class _Gatherer:
         assert problem.grouping
         role, modes, self._offset = gather
         self.position, dtype, shape = ROLES.index(role), problem.dtype(role), [mode.extent for mode in modes]
-        strides = [mode.stride(role) for mode in (problem.mode(problem.grouping.label), *modes)]
+        strides = [mode.stride(role) for mode in (problem.ragged_mode, *modes)]
         self._source = viewer([problem.grouping.source_rows, *shape], strides, dtype)
         self._buffer, self._shape = viewer([most_rows * size(modes)], [1], dtype), (most_rows, *shape)
         self._rows_at_once = max(_COPIED_BYTES // (size(modes) * dtype.size or 1), 1)

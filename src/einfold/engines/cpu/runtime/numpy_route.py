@@ -96,7 +96,7 @@ def matmul_of_groups(problem: Problem) -> Callable[[Addresses, Iterable[tuple[in
     grouping = problem.grouping
     if not grouping or grouping.rows or any(len(modes) != 1 for modes in (problem.m, problem.n, problem.k)):
         return None
-    ragged, by, m, n, k = problem.mode(grouping.label), problem.mode(grouping.by), problem.m, problem.n, problem.k
+    ragged, by, m, n, k = problem.ragged_mode, problem.group_mode, problem.m, problem.n, problem.k
     l = by, *(mode for mode in problem.l if mode != by)
     a_at, b_at = _viewer(problem, "a", l + m + k), _viewer(problem, "b", l + k + n)
     d_at = _viewer(problem, "d", l + m + n)

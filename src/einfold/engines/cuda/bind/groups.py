@@ -21,8 +21,8 @@ _STRIP_COLUMNS = 2048  # about the side of the square of D that the blocks in fl
 def table_launch(design: Design) -> Launch:
     problem, grouping = design.problem, design.problem.grouping
     assert grouping
-    count, columns = groups.group_count(problem), 0 if groups.is_summed(problem) else design.n.size
-    sizes = count, groups.ragged_mode(problem).extent, grouping.are_sizes, grouping.on_host
+    count, columns = problem.group_mode.extent, 0 if problem.sums_runs else design.n.size
+    sizes = count, problem.ragged_mode.extent, grouping.are_sizes, grouping.on_host
     head = _TABLE_HEAD.pack(0, *_indices(grouping.runs), *sizes, columns, _STRIP_COLUMNS // design.n.size)
     kernel, size = table_source(limits.MAX_HOST_GROUPS if grouping.on_host and count > _FEW_GROUPS else _FEW_GROUPS)
     places: Places = {"a": Place("runs"), "d": Place("workspace")}
@@ -44,7 +44,7 @@ def with_table(places: Places, problem: Problem) -> Places:
 def scheduler_type(design: Design) -> str:
     problem = design.problem
     assert problem.grouping
-    ragged, has_rows = "terms" if groups.is_summed(problem) else "columns", str(bool(problem.grouping.rows)).lower()
+    ragged, has_rows = "terms" if problem.sums_runs else "columns", str(bool(problem.grouping.rows)).lower()
     return f"GroupedScheduler<Ragged::{ragged}, {has_rows}, {design.k.size}>"
 
 
@@ -52,7 +52,7 @@ def group_params(design: Design) -> tuple[int, ...]:
     """The numbers of a `GroupParams`."""
     problem, grouping = design.problem, design.problem.grouping
     assert grouping
-    ragged, by, is_summed = groups.ragged_mode(problem), problem.mode(grouping.by), groups.is_summed(problem)
+    ragged, by, is_summed = problem.ragged_mode, problem.group_mode, problem.sums_runs
     gathered = [role for role in grouping.gathered if role not in SCALES or ragged.stride(role)]
     voided: list[Role] = [*SCALES, "c"] if by.c and not is_summed else [*SCALES]
     steps = [tma_step(problem, role) * bool(each.load.boxes) for role, each in zip(ROLES, (design.a, design.b))]  # noqa: B905
@@ -70,8 +70,8 @@ def group_params(design: Design) -> tuple[int, ...]:
 
 def tma_step(problem: Problem, role: Role) -> int:
     """How far one index of a summed ragged mode moves in the last dimension of a tensor map."""
-    stride = groups.ragged_mode(problem).stride(role) * problem.dtype(role).size
-    return stride // VECTOR_BYTES if groups.is_summed(problem) else 0
+    stride = problem.ragged_mode.stride(role) * problem.dtype(role).size
+    return stride // VECTOR_BYTES if problem.sums_runs else 0
 
 
 def _indices(indices: Indices) -> tuple[int, bool]:

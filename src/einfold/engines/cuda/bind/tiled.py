@@ -10,7 +10,6 @@ from einfold.core.problem import ROLES, SCALES, Element, Problem, ScaleBlock
 from einfold.core.rounding import ceil_div
 from einfold.engines.cuda.decide.tiled import cost
 from einfold.engines.cuda.decide.tiled.design import Design
-from einfold.engines.cuda.decide.tiled.groups import is_summed, ragged_mode
 from einfold.engines.cuda.decide.tiled.loads_and_stores import runs_along
 from einfold.engines.cuda.decide.tiled.tiling import Tiling
 from einfold.engines.cuda.limits import MAX_INDEX
@@ -51,7 +50,7 @@ def tiled_launch(design: Design, places: Places) -> Launch:
     maps = []
     for role, load, cut in zip(ROLES, (design.a.load, design.b.load), (fixed.a, fixed.b), strict=False):
         if load.boxes and cut:
-            last_start = (ragged_mode(problem).extent - 1) * groups.tma_step(problem, role) if problem.grouping else 0
+            last_start = (problem.ragged_mode.extent - 1) * groups.tma_step(problem, role) if problem.grouping else 0
             maps.append(write_moves(packed, load.boxes, cut, places[role], last_start))
     grid = _clusters(design) * split.cluster_size, fixed.threads, fixed.shared_bytes, split.cluster_size
     return Launch(fixed.kernel, bytes(packed), places, problem.scalar, not is_parallel, *grid, tuple(maps))
@@ -98,7 +97,7 @@ def _setup(design: Design, problem: Problem, stores: Runs, types: Types) -> Setu
     fills = (store.fill.vector_width, store.fill.run_positions) if store.fill else None
     varies_with_row = tuple(map(any, zip(*problem.m, strict=True)))[2:]
     staging = Staging(design.epilogue, stores, fills, varies_with_row, digits)
-    has_ragged_columns = bool(problem.grouping) and not is_summed(problem)
+    has_ragged_columns = bool(problem.grouping) and not problem.sums_runs
     shapes = BoxShape.of(a.boxes) if a.boxes else None, BoxShape.of(b.boxes, has_ragged_columns) if b.boxes else None
     return Setup(kernel, types, shared, staging, *shapes, design.cluster, design.b_is_resident)
 
@@ -159,7 +158,7 @@ def _clusters(design: Design) -> int:
 def _raster(design: Design) -> tuple[int, ...]:
     """The cluster and the `Rasterisation`, with which both schedulers start."""
     (rows, columns), height = design.grid, design.raster_height
-    if design.problem.grouping and not is_summed(design.problem):  # its table gives the order
+    if design.problem.grouping and not design.problem.sums_runs:  # its table gives the order
         rows = columns = height = 1
     last_strip = (rows - 1) // height
     return (

@@ -37,13 +37,13 @@ def terms_per_scale(problem: Problem) -> int:
 def suits_the_kernel(problem: Problem) -> bool:
     """Apart from the operands' types and the depth."""
     roles, grouping, modes = problem.term_scales, problem.grouping, problem.kept + problem.k
-    if grouping and (problem.mode(grouping.label) in problem.k or grouping.label in {b.label for b in problem.blocks}):
+    blocked = {block.label for block in problem.blocks}
+    if grouping and (problem.sums_runs or grouping.label in blocked):
         return False
     reaches = (
         sum(abs(mode.stride(role)) * ((mode.extent - 1) // problem.block_length(role, mode)) for mode in modes)
         for role in roles
     )
-    blocked = {block.label for block in problem.blocks}
     fits = len(blocked) <= limits.MAX_BLOCKED_MODES and len(modes) + len(problem.blocks) <= limits.MAX_MODES
     are_single = all(problem.dtype(role) == dtypes.float32 for role in roles)
     return fits and are_single and max(reaches) * SCALE_BYTES < limits.MAX_INDEX

@@ -79,7 +79,7 @@ class Dataflow:
         """Never along ragged columns. In a ragged sum, a tile past the last of several modes could read anywhere."""
         if not self.problem.grouping or cluster == (1, 1):
             return True
-        if not groups.is_summed(self.problem):
+        if not self.problem.sums_runs:
             return cluster[1] == 1
         paired = self.m if cluster[0] > 1 else self.n
         return paired.tiles % 2 == 0 or paired.changing_modes == 1
@@ -87,10 +87,10 @@ class Dataflow:
     def unsplit(self, cluster: tuple[int, int]) -> Split:
         """Of a grouped product, it has only the tiles and k-tiles that even runs would make."""
         m, n, (along_m, along_n), n_tiles, k_tiles = self.m, self.n, cluster, self.n.tiles, self.k.tiles
-        if self.problem.grouping and groups.is_summed(self.problem):
-            k_tiles = ceil_div(k_tiles, groups.group_count(self.problem))
+        if self.problem.sums_runs:
+            k_tiles = ceil_div(k_tiles, self.problem.group_mode.extent)
         elif self.problem.grouping:
-            n_tiles = ceil_div(n_tiles, groups.group_count(self.problem))
+            n_tiles = ceil_div(n_tiles, self.problem.group_mode.extent)
         tiles = ceil_div(m.tiles, along_m) * ceil_div(n_tiles, along_n) * self.l.tiles
         sizes = tiles, k_tiles, m.size * n.size, along_m * along_n
         return Split(self.problem, self.gpu, self.family.accumulator, *sizes)
@@ -100,11 +100,8 @@ class Dataflow:
     ) -> "Design | None":
         """None if it does not fit in shared memory. See `allocate` for the last two."""
         a, b, store, accumulator = self.a.load, self.b.load, self.store, self.family.accumulator
-        is_partial, overlays = split.reduction == "parallel", split.has_a_cluster_for_each_piece
-        overlays, scale_bytes = (
-            overlays and not self.problem.grouping,
-            sum([s.elements for s in self.scales]) * SCALE_BYTES,
-        )
+        is_partial, scale_bytes = split.reduction == "parallel", sum([s.elements for s in self.scales]) * SCALE_BYTES
+        overlays = split.has_a_cluster_for_each_piece and not self.problem.grouping
         epilogue = Epilogue("none", accumulator.size) if is_partial else Epilogue.of(self.problem, accumulator)
         gathers, through_l1 = (not a.boxes, not b.boxes), min(a.vector_bytes, b.vector_bytes) < VECTOR_BYTES
         lines = store.lines_are_rows, store.run_positions
@@ -170,8 +167,8 @@ class Design(Dataflow):
     @property
     def units_per_run(self) -> int:
         """Of a grouped product: the clusters that each run in its table takes."""
-        (rows, columns), batch = self.grid, self.l.tiles // groups.group_count(self.problem)
-        return rows * batch * (columns if groups.is_summed(self.problem) else 1)
+        (rows, columns), batch = self.grid, self.l.tiles // self.problem.group_mode.extent
+        return rows * batch * (columns if self.problem.sums_runs else 1)
 
     @property
     def most_units(self) -> int:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from math import inf
 
 from einfold.core.problem import ROLES, Element, Mode, Problem, size
-from einfold.core.rounding import ceil_div
 from einfold.engines.cuda import limits
 
 from .mainloops import Family, Tile
@@ -22,18 +21,17 @@ _STREAMING_RUN, _LONG_SUM, _TILE_FOR_SHORT_SUMS = 448, 3072, 192
 def check_limits(problem: Problem) -> None:
     assert problem.grouping
     label, by, on_host = problem.grouping.label, problem.grouping.by, problem.grouping.on_host
-    most, groups = limits.MAX_HOST_GROUPS if on_host else limits.MAX_GROUPS, problem.mode(by).extent
+    most, groups = limits.MAX_HOST_GROUPS if on_host else limits.MAX_GROUPS, problem.group_mode.extent
     if groups > most:
         advice = f" With the sizes or ends on the GPU, the limit is {limits.MAX_GROUPS:,}." * on_host
         raise ValueError(f"Index {by} makes {groups:,} groups, but a GPU takes {most:,}.{advice}")
-    if (extent := problem.mode(label).extent) > limits.MAX_GROUP_LENGTH:
+    if (extent := problem.ragged_mode.extent) > limits.MAX_GROUP_LENGTH:
         raise ValueError(f"Index {label} is cut into groups, so on a GPU its limit is 2^30, not {extent:,}.")
 
 
 def with_ragged_mode_apart(problem: Problem) -> Problem:
     """A kept ragged mode is left alone in M or N, and the others there become batch modes."""
-    assert problem.grouping
-    ragged, m, n, l = problem.mode(problem.grouping.label), problem.m, problem.n, problem.l
+    ragged, m, n, l = problem.ragged_mode, problem.m, problem.n, problem.l
     if ragged in m + n:
         l += tuple([mode for mode in (m if ragged in m else n) if mode != ragged])
         m, n = ((ragged,), n) if ragged in m else (m, (ragged,))
@@ -48,35 +46,17 @@ def with_ragged_mode_apart(problem: Problem) -> Problem:
     return replace(grouped, **unaligned) if unaligned else grouped  # type: ignore[arg-type]
 
 
-def ragged_mode(problem: Problem) -> Mode:
-    assert problem.grouping
-    return problem.mode(problem.grouping.label)
-
-
-def is_summed(problem: Problem) -> bool:
-    return ragged_mode(problem) in problem.k
-
-
-def group_count(problem: Problem) -> int:
-    assert problem.grouping
-    return problem.mode(problem.grouping.by).extent
-
-
-def mean_run(problem: Problem) -> int:
-    return ceil_div(ragged_mode(problem).extent, group_count(problem))
-
-
 def with_even_runs(problem: Problem) -> Problem:
     """The batch of dense products that it would be if all its runs were alike. It serves only for estimates."""
-    ragged = ragged_mode(problem)
-    modes = {mode: mode for mode in problem.kept + problem.k} | {ragged: ragged._replace(extent=mean_run(problem))}
+    ragged = problem.ragged_mode
+    modes = {mode: mode for mode in problem.kept + problem.k} | {ragged: ragged._replace(extent=problem.mean_run)}
     return replace(problem.with_modes(modes), grouping=None)
 
 
 def most_runs(problem: Problem, columns: int) -> int:
     """In the table. Each group may end in a part of a tile, and so may the indices after the last."""
-    extent, groups = ragged_mode(problem).extent, group_count(problem)
-    return groups if is_summed(problem) else min(extent // columns + groups + 1, extent)
+    extent, groups = problem.ragged_mode.extent, problem.group_mode.extent
+    return groups if problem.sums_runs else min(extent // columns + groups + 1, extent)
 
 
 def table_bytes(problem: Problem, columns: int) -> int:
@@ -86,11 +66,11 @@ def table_bytes(problem: Problem, columns: int) -> int:
 def can_take(problem: Problem, tile: Tile) -> bool:
     """TMA loads ragged columns in a few boxes, of whole lines of a swizzle."""
     _, columns, depth = tile
-    return is_summed(problem) or (columns % limits.RAGGED_BOX == 0 and depth.bit_count() == 1)
+    return problem.sums_runs or (columns % limits.RAGGED_BOX == 0 and depth.bit_count() == 1)
 
 
 def streams_weights(problem: Problem) -> bool:
-    return bool(problem.grouping) and not is_summed(problem) and mean_run(problem) <= _STREAMING_RUN
+    return bool(problem.grouping) and not problem.sums_runs and problem.mean_run <= _STREAMING_RUN
 
 
 def likely_tiles(problem: Problem, family: Family, gathers: bool) -> list[Tile]:
@@ -99,9 +79,9 @@ def likely_tiles(problem: Problem, family: Family, gathers: bool) -> list[Tile]:
     tiles = [tile for tile in tiles if not (gathers and family.is_wide(*tile[:2]))]
     if not family.has_tma:  # deeper stages would spill registers on GPUs before Hopper
         return [(rows, columns, min(depth, 32)) for rows, columns, depth in tiles]
-    if is_summed(problem):  # shallow stages pad a run less
+    if problem.sums_runs:  # shallow stages pad a run less
         return [(rows, columns, depth if gathers else family.depths[1]) for rows, columns, depth in tiles]
     widest = _TILE_FOR_SHORT_SUMS if streams_weights(problem) and size(problem.k) < _LONG_SUM else inf
-    most = next((columns for columns, run in _NARROW_TILES if mean_run(problem) <= run), widest)
+    most = next((columns for columns, run in _NARROW_TILES if problem.mean_run <= run), widest)
     columns = int(min(most, max(tile[1] for tile in tiles)))
     return [tile for tile in tiles if tile[:2] == (128, columns)] or [(128, columns, family.depths[0])]

@@ -10,7 +10,6 @@ from einfold.core.problem import Mode, Problem, Role, by_stride, size
 from einfold.engines.cuda.gpu import LINE_BYTES, PAGE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Rates
 from einfold.engines.cuda.limits import MAX_INDEX, MAX_ROW_DIGITS
 
-from .groups import is_summed
 from .mainloops import TF32, Family, Form, SharedTile
 from .packing import MOST_ELEMENTS, Packing, copy_seconds
 from .tiling import Tiling, contiguous_prefix
@@ -260,7 +259,7 @@ def _boxes(problem: Problem, family: Family, role: Role, tilings: Tilings) -> Bo
     if rows is None or k is None or batch is None:
         return None
     boxes = Boxes.find(rows, k, batch, (), (tilings[0].size, tilings[1].size), problem.dtype(role).size)
-    if problem.grouping and is_summed(problem):  # the map's last dimension then carries a run's start too
+    if problem.sums_runs:  # the map's last dimension then carries a run's start too
         reach = sum([(span.extent - 1) * span.stride for span in rows + k + batch]) * problem.dtype(role).size
         boxes = boxes if reach // VECTOR_BYTES < MAX_INDEX else None
     return boxes if boxes and (boxes.k_major or not family.k_major_only) else None

@@ -170,7 +170,7 @@ def search_spaces(
         problem = groups.with_ragged_mode_apart(problem)
     for swapped in (False, True) if problem.b else ():
         own = problem.swapped() if swapped else problem
-        if own.grouping and groups.ragged_mode(own) in own.m:  # only a tile's columns can be ragged
+        if own.grouping and own.ragged_mode in own.m:  # only a tile's columns can be ragged
             continue
         for rank, family in enumerate(_useful([f for f in families(own, gpu) if config.family in (None, f.name)])):
             left = limit - _FALLBACK_BYTES - WORKSPACE_ALIGNMENT if family.splits_operands else limit

@@ -157,7 +157,7 @@ class SearchSpace:
         problem = self.problem
         if not (modes and (problem.grouping or self.family.is_scaled)):
             return None
-        if problem.grouping and (ragged := groups.ragged_mode(problem)) in modes:
+        if problem.grouping and (ragged := problem.ragged_mode) in modes:
             return ragged
         if group == 2:
             return innermost_term(problem)
