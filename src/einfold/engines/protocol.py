@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import field
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from einfold.core.config import Config
 from einfold.core.dtypes import DType
 from einfold.core.problem import ROLES, Equation, Problem, Role
 from einfold.core.values import quick_dataclass
+
+if TYPE_CHECKING:
+    from einfold.core.sparse.problem import Placements, SparseProblem
 
 # A launcher's table has the address of each of these, or 0 where the problem has no use for one.
 ADDRESS_TABLE: tuple[Role | Literal["workspace"], ...] = (*ROLES, "workspace")
@@ -70,6 +73,16 @@ class Engine(Protocol[_Choice, _Pass]):
 
     def load(self, schedules: Sequence[Schedule[_Choice, _Pass]]) -> list[Launcher]:
         """Compile their kernels, or find them in the disk cache."""
+
+    def schedule_sparse(self, problem: "SparseProblem", threads: Threads | None = None) -> Schedule[Any, Any]:
+        """For a block-sparse problem. Its launchers read C only if the problem has one."""
+
+    def load_sparse(self, schedule: Schedule[Any, Any]) -> "Callable[[Placements], Launcher]":
+        """Compile its kernels. The function returned makes a launcher for blocks in these places, and is quick."""
+
+    def sparse_floor_seconds(self, problem: "SparseProblem") -> float | None:
+        """As `floor_seconds`."""
+        return None
 
     def kernels(self, schedule: Schedule[_Choice, _Pass]) -> Iterable[Hashable]:
         """Those that loading the schedule needs. Each can be pickled, and its `str` names it."""
