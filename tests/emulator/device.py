@@ -42,6 +42,15 @@ def _kernel(source, names_lines=False):
     return ctypes.CDLL(library)
 
 
+class _Table:
+    def __init__(self, source, size):
+        self._bytes = ctypes.create_string_buffer(ctypes.string_at(source, size), size)
+        self.address = ctypes.addressof(self._bytes)
+
+    def was_read_on(self, stream):
+        """The launches are over."""
+
+
 class Emulator:
     """An H100 with few multiprocessors, so that persistent blocks go round their loops on small problems.
 
@@ -96,6 +105,9 @@ class Emulator:
                 raise Fault(f"{failure.decode()}\nin {launch.kernel.instantiation}")
 
         return submit
+
+    def upload(self, source, size):
+        return _Table(source, size)
 
     def fill(self, address, value, count, stream):
         require(address % len(value) == 0, f"a fill of {len(value)}-byte values cannot start at {address:#x}")

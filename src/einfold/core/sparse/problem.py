@@ -25,6 +25,7 @@ class Table(NamedTuple):
     blocks: Ints  # each as an index into the structure, and so into a Placement; -1 where C lacks a block of D
     sizes: Ints
     strides: dict[str, Ints]  # for each of its groups, a row for each block, in elements
+    span: int  # the most elements between two of one block
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +86,7 @@ def sparse_problem(
         sections.update(zip(labels[role], layout.structure.sections, strict=True))
 
     keys = {"l": sectors.batch_keys, "m": sectors.rows.keys, "n": sectors.columns.keys, "k": sectors.terms.keys}
-    extents, tables = {}, {role: Table(blocks[role], tensor.sizes, {}) for role, tensor in tensors.items()}
+    extents, tables = {}, {role: Table(blocks[role], tensor.sizes, {}, tensor.span) for role, tensor in tensors.items()}
     for group, members in equation.groups.items():
         having = {role: tensor for role, tensor in tensors.items() if group in GROUPS_OF[role]}
         modes, strides = _fused(members, having)
@@ -105,6 +106,7 @@ class _Tensor:
 
         self.sizes, extents, strides = map(in_table, (layout.structure.sizes, layout.structure.extents, layout.strides))
         extents[self.sizes == 0] = 1
+        self.span = int((np.abs(strides) * (extents - 1)).sum(axis=1).max(initial=0))
         self.extents, self.strides = (
             dict(zip(labels, extents.T, strict=True)),
             dict(zip(labels, strides.T, strict=True)),

@@ -1,8 +1,8 @@
 """The `Engine` for one GPU. The driver is imported only when a real GPU is first needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from einfold.core.config import Config
 from einfold.core.dtypes import DType, accumulator_for, complex64, float32
@@ -18,9 +18,11 @@ from .decide.tiled.mainloops import families
 from .decide.tiled.routes import TiledRoute
 from .gpu import KNOWN, Gpu
 from .runtime.launch import Pass, Source, launches_of
-from .runtime.launcher import KernelLauncher, load_kernels
+from .runtime.launcher import KernelLauncher, TableLauncher, load_kernels
 
 if TYPE_CHECKING:
+    from einfold.core.sparse.problem import Placements, SparseProblem
+
     from .runtime.driver import Device
 
 
@@ -56,6 +58,30 @@ class CudaEngine(Engine[Choice, Pass]):
         load_kernels(schedules, self.device, partial(_likely_kernels, schedules, self.gpu))
         # A method is quicker to call than an instance.
         return [KernelLauncher(schedule.passes, self.device).__call__ for schedule in schedules]
+
+    def schedule_sparse(self, problem: "SparseProblem", threads: Threads | None = None) -> Schedule[Any, Any]:
+        from .bind.sparse import sparse_schedule
+        from .decide.sparse import decide_sparse
+
+        return sparse_schedule(decide_sparse(problem, self.gpu))
+
+    def load_sparse(self, schedule: Schedule[Any, Any]) -> "Callable[[Placements], Launcher]":
+        device = self.device
+        assert device
+        load_kernels([schedule], device)
+
+        def place(placements: "Placements") -> Launcher:
+            image = schedule.choice.placed(placements)
+            table = device.upload(image.ctypes.data, image.nbytes)
+            passes = schedule.choice.launches(schedule.passes, placements, table.address)
+            return TableLauncher(passes, device, table).__call__
+
+        return place
+
+    def sparse_floor_seconds(self, problem: "SparseProblem") -> float:
+        rates = self.gpu.rates
+        peak = rates.peak_flops[problem.dtype.part_size.bit_length() - 1]
+        return max(problem.bytes / rates.bandwidth, problem.flops / peak)
 
     def scales_terms(self, problem: Problem) -> bool:
         problem = problem.fused()

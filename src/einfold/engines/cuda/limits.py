@@ -9,6 +9,7 @@ RAGGED_BOX = 32  # scheduler.cuh
 MAX_BLOCKED_MODES = 4  # of scales: each takes an axis
 MAX_ROW_DIGITS = 4  # epilogue.cuh
 MAX_REDUCE_MODES = 60  # stream_reduce.cuh
+SPARSE_RANKS = 3, 7, 15, 31  # sectors.cuh is compiled for so many modes in each of M, N, K and L
 
 # stream_box.cuh
 MAX_THREAD_DIGITS, MAX_BOXED_MODES, MAX_TERMS, MAX_PRODUCT_STEPS, MAX_COPY_STEPS = 8, 24, 64, 32, 160

@@ -5,6 +5,7 @@ from typing import Any
 
 from einfold.errors import CudaError
 
+LEGACY_STREAM = 1  # the array libraries' stream 0, which cuda-bindings can be set to take for each thread's own
 INSTALL_ADVICE = "Install einfold with its CUDA extra: einfold[cu13], or einfold[cu12] for a CUDA 12 driver."
 
 _AFTER_A_FAULT = (

@@ -14,13 +14,13 @@ from einfold.engines.cuda.gpu import WARP, Gpu
 from einfold.errors import CudaError
 
 from . import bindings, compile_threads, compiler
-from .bindings import call, failure
+from .bindings import LEGACY_STREAM, call, failure
 from .launch import Launch, TensorMap
 from .launcher import Likely, none_likely
+from .tables import TablePool, UploadedTable
 
 _OLDEST_DRIVER = 12, 1  # the first to launch with more than 4 KB of parameters
 _OLDEST_FOR_EARLY_STARTS = 12, 3  # the first whose graphs can hold a programmatic dependent launch
-_LEGACY_STREAM = 1  # the array libraries' stream 0, which cuda-bindings can be set to take for each thread's own
 
 # cuda.h's cuTensorMapEncodeTiled as of CUDA 12.0. Its enums are ints, and its four arrays are passed as bytes.
 _ENCODE_TILED_VERSION = 12000
@@ -153,7 +153,7 @@ class Device:
 
     def _function_in(self, cubin: bytes) -> Any:
         cu = self._cu
-        with self.current(), self._beside_captures():
+        with self._allocating():
             function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, cubin), compiler.ENTRY_POINT)
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call(cu.cuFuncSetAttribute, function, limit, self.gpu.shared_memory)
@@ -241,13 +241,25 @@ class Device:
         config = self._config(launch.blocks, launch.threads, launch.shared_memory, launch.cluster, follows)
         return _PreparedLaunch(self._cu.cuLaunchKernelEx, config, function, params_at).submit
 
+    def upload(self, source: int, size: int) -> UploadedTable:
+        return self._tables.upload(source, size)
+
+    @cached_property
+    def _tables(self) -> TablePool:
+        return TablePool(self._cu, self._allocating)
+
+    @contextmanager
+    def _allocating(self) -> Iterator[None]:
+        with self.current(), self._beside_captures():
+            yield
+
     def fill(self, address: int, value: bytes, count: int, stream: int) -> None:
         memset = getattr(self._cu, f"cuMemsetD{8 * len(value)}Async")
-        call(memset, address, int.from_bytes(value, "little"), count, stream or _LEGACY_STREAM)
+        call(memset, address, int.from_bytes(value, "little"), count, stream or LEGACY_STREAM)
 
     def wait(self, stream: int) -> None:
         with self.current():
-            call(self._cu.cuStreamSynchronize, stream or _LEGACY_STREAM)
+            call(self._cu.cuStreamSynchronize, stream or LEGACY_STREAM)
 
 
 class _PreparedLaunch:
@@ -262,6 +274,6 @@ class _PreparedLaunch:
     def submit(self, stream: int) -> None:
         config, launch_kernel = self._config, self._launch_kernel
         if stream != self._stream:
-            config.hStream, self._stream = stream or _LEGACY_STREAM, stream
+            config.hStream, self._stream = stream or LEGACY_STREAM, stream
         if status := launch_kernel(config, self._function, ctypes.addressof(self._arguments), 0)[0]:
             raise failure(launch_kernel, status)

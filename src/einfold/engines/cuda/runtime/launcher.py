@@ -28,6 +28,14 @@ _picker = lru_cache(256)(itemgetter)
 Likely = Callable[[bool], Iterable[Source]]
 
 
+class Table(Protocol):
+    """Bytes in a GPU's memory, which stay there while this is kept or a launch that it was told of may run."""
+
+    address: int
+
+    def was_read_on(self, stream: int) -> None: ...
+
+
 class Device(Protocol):
     """What a launcher needs of a GPU. `driver.Device` is the real one."""
 
@@ -47,6 +55,9 @@ class Device(Protocol):
 
     def prepare(self, function: Any, launch: Launch, params_at: int, follows: bool) -> Callable[[int], None]:
         """Return a function that launches on a stream. `follows` says that one of our kernels comes just before."""
+
+    def upload(self, source: int, size: int) -> Table:
+        """Copy so many bytes from this address of the host. Any stream may read them at once."""
 
     def fill(self, address: int, value: bytes, count: int, stream: int) -> None:
         """Write a value of 1, 2 or 4 bytes `count` times, in the stream's order."""
@@ -102,6 +113,19 @@ class KernelLauncher:
             follows = isinstance(each, Launch)
         offsets = [place.offset for place in indices if place and place.base == "workspace" and place.offset]
         return tuple(offsets), submitters
+
+
+class TableLauncher(KernelLauncher):
+    """For launches whose parameters point into a table."""
+
+    def __init__(self, passes: Sequence[Pass], device: Device, table: Table) -> None:
+        super().__init__(passes, device)
+        self._table = table
+
+    def _new_submitters(self) -> tuple[tuple[int, ...], list[Launcher]]:
+        offsets, submitters = super()._new_submitters() if self._passes else ((), [])
+        was_read_on = self._table.was_read_on
+        return offsets, [*submitters, lambda addresses, alpha, beta, stream: was_read_on(stream)]
 
 
 def _clear(device: Device, memset: Memset, addresses: Addresses, alpha: complex, beta: complex, stream: int) -> None:
