@@ -1,8 +1,8 @@
 """The `Engine` for the host's processor."""
 
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from einfold.core.config import Config
 from einfold.core.dtypes import BY_NAME, DType
@@ -16,6 +16,9 @@ from .decide.planner import Choice, decide, uses_threads
 from .runtime.numpy_route import numpy_launcher, shortcut
 from .runtime.thread_limits import allowed_threads
 from .target import host
+
+if TYPE_CHECKING:
+    from einfold.core.sparse.problem import Placements, SparseProblem
 
 
 class CpuEngine(Engine[Choice, Pass]):
@@ -43,7 +46,23 @@ class CpuEngine(Engine[Choice, Pass]):
         return [_in_turn(*map(_load, schedule.passes)) for schedule in schedules]
 
     @delays_fork
+    def schedule_sparse(self, problem: "SparseProblem", threads: Threads | None = None) -> Schedule[Any, Any]:
+        from .bind.sparse import bind_sparse
+
+        return bind_sparse(problem, threads or Threads(), host())
+
+    @delays_fork
+    def load_sparse(self, schedule: Schedule[Any, Any]) -> "Callable[[Placements], Launcher]":
+        from .runtime.sparse import SparseTables  # loads LLVM
+
+        return SparseTables(*schedule.passes).launcher
+
+    @delays_fork
     def kernels(self, schedule: Schedule[Choice, Pass]) -> Iterable[Hashable]:
+        if schedule.choice.route == "sparse":
+            from .runtime.sparse import all_kernels
+
+            return all_kernels(*schedule.passes)
         if not isinstance(first := schedule.passes[0], NumPyPass | NativePass):
             from .bind.groups import even_group
 

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import inf, prod
 from operator import floordiv, itemgetter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
-from einfold.core.dtypes import float32, is_inexact
+import numpy as np
+from numpy.typing import NDArray
+
+from einfold.core.dtypes import DType, float32, is_inexact
 from einfold.core.forks import cached_property
 from einfold.core.problem import EPILOGUE_INPUTS, ROLES, Element, Problem, Role, partial_modes, size
 from einfold.core.rounding import ceil_div, round_up
@@ -27,6 +30,7 @@ _FEWEST_CHAINS, _HARMLESS_CHAIN = 3, 32
 Mainloop = Literal["tiles", "thin tiles", "dots", "rows", "terms"]
 Blocks = Sequence[int]  # a block's extent along each of an arrangement's modes
 Box = tuple[int, int, int, int]  # a block's elements along M, N, K and L
+Whole = TypeVar("Whole", int, NDArray[np.int64])
 
 
 class Layout(NamedTuple):
@@ -92,7 +96,7 @@ class Arrangement:
             return LONGEST_CHAIN * self.lanes
         depth = inf
         if self.has_tiles:
-            depth = min(_MAX_DEPTH, _COLUMNS_BYTES // (self.width * self.problem.accumulator.size))
+            depth = tile_depth(self.problem.accumulator, self.target)
         if self.mainloop != "terms" and needs_short_chains(self.problem, THIN_SIDE):  # a block is added in one chain
             depth = min(depth, max(ceil_div(size(self.problem.k), _FEWEST_CHAINS), _HARMLESS_CHAIN))
         return depth
@@ -181,6 +185,11 @@ class Design:
         return max(vectors // height, 1) * height
 
 
+def tile_depth(dtype: DType, target: Target) -> int:
+    """The most terms that the micro-kernel should take at once."""
+    return min(_MAX_DEPTH, _COLUMNS_BYTES // (target.tile(dtype)[1] * dtype.size))
+
+
 def scratch_bytes(panels: dict[str, Panel]) -> int:
     return sum([panel.size for panel in panels.values()])
 
@@ -213,18 +222,18 @@ def needs_short_chains(problem: Problem, side: float) -> bool:
 @lru_cache(4096)  # a search asks for the same few again and again
 def _grouped(along: int, depth: int, batch: int, lanes: int, element_bytes: int) -> Panel:
     """Each vector is followed by its repeats along K."""
-    pitch = _padded(depth * lanes * element_bytes)
-    layer = _padded(ceil_div(along, lanes) * pitch)
+    pitch = padded(depth * lanes * element_bytes)
+    layer = padded(ceil_div(along, lanes) * pitch)
     return Panel(pitch, lanes * element_bytes, layer, layer * batch)
 
 
 @lru_cache(4096)
 def _dense(along: int, across: int, batch: int, multiple: int, lanes: int, element_bytes: int) -> Panel:
-    step = _padded(round_up(along, multiple) * element_bytes)
-    layer = _padded(across * step)
+    step = padded(round_up(along, multiple) * element_bytes)
+    layer = padded(across * step)
     return Panel(lanes * element_bytes, step, layer, layer * batch)
 
 
-def _padded(nbytes: int) -> int:
+def padded(nbytes: Whole) -> Whole:
     """An odd number of cache lines, so that neighbours fall in different sets of the cache."""
     return (-(-nbytes // LINE_BYTES) | 1) * LINE_BYTES

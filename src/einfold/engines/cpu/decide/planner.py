@@ -45,10 +45,10 @@ Summation = Literal["matmul", "gemv", "chunks", "pairwise"]
 class Choice(NamedTuple):
     """The "numpy" route may copy its tensors. "blas" multiplies them in place. "kernels" is compiled.
 
-    With "groups", each group takes one of those, by its size.
+    With "groups", each group takes one of those, by its size. "sparse" is compiled, for block-sparse tensors.
     """
 
-    route: Literal["numpy", "blas", "kernels", "groups"]
+    route: Literal["numpy", "blas", "kernels", "groups", "sparse"]
     # For the kernels, a block's extent along each mode, in the design's order of the modes.
     # For BLAS, what one call covers of each of L's modes, and then of M and of N. It is empty if one call covers all.
     blocks: Blocks = ()
@@ -58,12 +58,16 @@ class Choice(NamedTuple):
     reduction: "Choice | None" = None  # for the pass that adds up the slices of K
 
 
+def useful_threads(cycles: float, threads: Threads) -> int:
+    return min(threads.in_kernels, 1 + round(cycles / _CYCLES_PER_THREAD))
+
+
 def decide(problem: Problem, threads: Threads, workspace_limit: int | None = None) -> Choice:
     """For a fused problem."""
     if (threads.allows_blas or not _starts_blas_threads(problem)) and (choice := _in_numpy(problem, threads)):
         return choice
     cycles = least_cycles(problem.flops, problem.bytes, host().lanes(problem.accumulator))
-    count = min(threads.in_kernels, 1 + round(cycles / _CYCLES_PER_THREAD))
+    count = useful_threads(cycles, threads)
     typical = representative(problem, is_fine=cycles >= _FINE_CYCLES)
     design = _design_of_class(typical, count, count * SLICES_BYTES)
     blocks, slices = _fitted(problem, design)

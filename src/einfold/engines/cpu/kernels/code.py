@@ -99,6 +99,17 @@ class Value:
     def store(self, value: Any) -> None:
         self.code.builder.store(self.like(value).ir, self.pointer, align=1)
 
+    def load_lanes(self, type_: Any, mask: "Value") -> "Value":
+        """The other lanes are 0, and their memory need not exist."""
+        name, zero = f"llvm.masked.load{_suffix(type_)}.p0", self.code.constant(0, type_)
+        return self.code.call(name, *self._unaligned(), mask, zero, returns=type_)
+
+    def store_lanes(self, vector: "Value", mask: "Value") -> None:
+        self.code.call(f"llvm.masked.store{_suffix(vector.type)}.p0", vector, *self._unaligned(), mask)
+
+    def _unaligned(self) -> tuple["Value", "Value"]:
+        return Value(self.code, self.pointer), self.code.constant(1, INT32)
+
     def load_atomic(self) -> "Value":
         return self.code.emit("load_atomic", self.pointer, "seq_cst", 8, typ=INT64)
 
@@ -141,6 +152,10 @@ class Record:
 
     def __init__(self, structure: type[ctypes.Structure], address: Value) -> None:
         self._structure, self.address = structure, address
+
+    def part(self, field: str) -> "Record":
+        """A field that is itself a structure."""
+        return Record(next(type_ for name, type_, *_ in self._structure._fields_ if name == field), self.at(field))
 
     def at(self, field: str) -> Value:
         offset: int = getattr(self._structure, field).offset
@@ -205,8 +220,7 @@ class Code:
 
     def intrinsic(self, name: str, *vectors: Value, returns: Any = None) -> Value:
         types = ([returns] if returns else []) + [vectors[0].type]
-        suffixes = "".join(f".v{each.count}{each.element.intrinsic_name}" for each in types)
-        return self.call(f"llvm.{name}{suffixes}", *vectors, returns=types[0])
+        return self.call(f"llvm.{name}{''.join(map(_suffix, types))}", *vectors, returns=types[0])
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         branch: AbstractContextManager[None] = self.builder.if_then(condition.ir)
@@ -240,6 +254,11 @@ class Code:
             yield case
             self.builder.branch(after)
         self.builder.position_at_end(after)
+
+
+def _suffix(vector: Any) -> str:
+    """Of an intrinsic's name."""
+    return f".v{vector.count}{vector.element.intrinsic_name}"
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:

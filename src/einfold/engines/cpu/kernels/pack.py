@@ -32,7 +32,7 @@ def pack(module: Any, target: Target, stored: DType, held: DType, lanes: int, co
         elif access == Access.PIECES:
             vectors = [gathered(addresses[::piece], piece)]
         elif access == Access.ACROSS:
-            vectors = _transposed([gathered(addresses[first::piece], piece) for first in range(piece)], held)
+            vectors = transposed([gathered(addresses[first::piece], piece) for first in range(piece)], held)
         else:
             vectors = [gathered(addresses, 1)]
         for vector, place in zip(vectors, places, strict=True):
@@ -45,7 +45,7 @@ def unpack(module: Any, target: Target, stored: DType, held: DType, lanes: int) 
     """kernel(sweep, tensor, panel). Lanes are written last to first, so one that pads a vector loses to a real one."""
 
     def move(access: Access, addresses: list[Value], places: list[Value]) -> None:
-        vectors = _transposed([place.load(vector_type(held, lanes)) for place in places], held)
+        vectors = transposed([place.load(vector_type(held, lanes)) for place in places], held)
         vectors = [convert(vector, held, stored, target) for vector in vectors]
         run = lanes if access == Access.WHOLE else piece_lanes(held.size) if access in _IN_PIECES else 1
         for lane in reversed(range(0, lanes, 1 if access == Access.ACROSS else run)):
@@ -83,7 +83,7 @@ def _entries(start: Value, end: Value, tensor: Value, panel: Value) -> Iterator[
         yield tensor + entry.load(), panel + (entry + 8).load()
 
 
-def _transposed(vectors: list[Value], dtype: DType) -> list[Value]:
+def transposed(vectors: list[Value], dtype: DType) -> list[Value]:
     """Transpose each of the squares that lie side by side in the vectors, by rounds of perfect shuffles."""
     side = len(vectors)
     count = len(vectors[0]) // vector_type(dtype, 1).count

@@ -18,7 +18,7 @@ PYTHON_FUNCTIONS = (
 )
 
 
-def _fields(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
+def words(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
     return [(name, ctypes.c_int64) for name in names]
 
 
@@ -40,7 +40,7 @@ class Sweep(ctypes.Structure):
     the distance in the panel between the vectors that Access.ACROSS moves together.
     """
 
-    _fields_ = _fields("access", "lanes", "outer", "outer_end", "inner", "inner_end", "across", "next")
+    _fields_ = words("access", "lanes", "outer", "outer_end", "inner", "inner_end", "across", "next")
 
 
 class Block(ctypes.Structure):
@@ -53,27 +53,26 @@ class Block(ctypes.Structure):
     are the offsets across the vectors, which are along K for tiles and along M for dots.
     """
 
-    _fields_ = _fields(
-        "rows", "columns", "depth", "batch", "vectors", "in_panel", "in_d", "in_a", "is_in_place", *ROLES
-    )
+    _fields_ = words("rows", "columns", "depth", "batch", "vectors", "in_panel", "in_d", "in_a", "is_in_place", *ROLES)
 
 
 class Places(ctypes.Structure):
     """Tables of offsets: one for each vector of rows, and one for each column."""
 
-    _fields_ = _fields("vectors", "columns")
+    _fields_ = words("vectors", "columns")
 
 
 class Loop(ctypes.Structure):
     """A loop over the blocks of a mode. Its last turn adds `last` to the address of the Block."""
 
-    _fields_ = _fields("count", "last", *ROLES)
+    _fields_ = words("count", "last", *ROLES)
 
 
 class Nest(ctypes.Structure):
     """A whole problem. A task is one block of D in one slice of the sum, and takes a step for each block of K."""
 
-    _fields_ = _fields(
+    _fields_ = words(
+        "work",  # a kernel that does the job in place of the scheduler's loops, or null
         *("kept", "kept_end", "summed", "summed_end"),  # Loops, fastest first
         "blocks",
         *("tasks", "tasks_per_slice", "tasks_per_claim", "steps", "steps_per_slice", "slice_bytes"),
@@ -92,21 +91,19 @@ class Nest(ctypes.Structure):
 class Job(ctypes.Structure):
     """A call in progress. `scalars` holds alpha and beta, and is null if the accumulators are already the result."""
 
-    _fields_ = _fields(
-        "nest", *ROLES, "scalars", "threads", "pool", "polls", "claims", "pages", "cancelled", "has_pool"
-    )
+    _fields_ = words("nest", *ROLES, "scalars", "threads", "pool", "polls", "claims", "pages", "cancelled", "has_pool")
 
 
 class Pool(ctypes.Structure):
     """`sleep_lock` is never released. A timed wait for it is a portable sleep."""
 
-    _fields_ = _fields("taken", "job", "busy", "workers", "sleep_lock")
+    _fields_ = words("taken", "job", "busy", "workers", "sleep_lock")
 
 
 class Worker(ctypes.Structure):
     """It sleeps on `wake_lock`. The padding keeps each worker on its own cache line."""
 
-    _fields_ = [*_fields("state", "wake_lock"), ("padding", ctypes.c_int64 * 6)]
+    _fields_ = [*words("state", "wake_lock"), ("padding", ctypes.c_int64 * 6)]
 
 
 class InPlace(IntEnum):
@@ -122,21 +119,21 @@ class InPlace(IntEnum):
 
 
 class Word(ctypes.Structure):
-    _fields_ = _fields("value")
+    _fields_ = words("value")
 
 
 class Pair(ctypes.Structure):
-    _fields_ = _fields("in_tensor", "in_panel")
+    _fields_ = words("in_tensor", "in_panel")
 
 
 class Axis(ctypes.Structure):
-    _fields_ = _fields("extent", "in_tensor", "in_panel")
+    _fields_ = words("extent", "in_tensor", "in_panel")
 
 
 class Mode(ctypes.Structure):
     """Its strides count elements. The kernel keeps in it its `bit` in a shape's index, and its extent in that shape."""
 
-    _fields_ = _fields("bit", "current", "block", "extent", *ROLES)
+    _fields_ = words("bit", "current", "block", "extent", *ROLES)
 
 
 class Tensor(ctypes.Structure):
@@ -145,7 +142,7 @@ class Tensor(ctypes.Structure):
     `column` is the offset of its stride among a Mode's. `fetched` lists its modes by stride, if it is fetched ahead.
     """
 
-    _fields_ = _fields(
+    _fields_ = words(
         *("column", "element_bytes", "fetched"),
         *("along", "across", "batch", "lanes", "piece", "is_dense", "pitch", "step", "layer"),
     )
@@ -154,20 +151,20 @@ class Tensor(ctypes.Structure):
 class Template(ctypes.Structure):
     """What all the problems of a class have in common. `nest` has the fields that do not depend on extents."""
 
-    _fields_ = _fields(
+    _fields_ = words(
         *("nest", "tensors", "m", "n", "k", "l", "task_order"),
         *("has_places", "may_be_direct", "in_place", "accumulator_bytes", "accumulator_step"),
     )
 
 
 class Arena(ctypes.Structure):
-    _fields_ = _fields("next", "end")
+    _fields_ = words("next", "end")
 
 
 class Binding(ctypes.Structure):
     """One problem. The kernel writes its tables to `kept`, and sets `nest` unless an arena was too small."""
 
     _fields_ = [
-        *_fields("template", "modes", "slices", "slice_bytes", "touched_bytes", "nest"),
+        *words("template", "modes", "slices", "slice_bytes", "touched_bytes", "nest"),
         *((name, Arena) for name in ("kept", "temporary")),
     ]

@@ -66,7 +66,7 @@ def reduce_terms(module: Any, target: Target, dtype: DType, has_b: bool) -> None
     for row in code.range(0, step.block.rows):
         rest = _Sum(step, dtype, lanes, has_b)
         for k in code.range(whole, depth, lanes):
-            rest.add(row * pitch + k * dtype.size, only=_first_lanes(depth - k, dtype, lanes))
+            rest.add(row * pitch + k * dtype.size, only=first_lanes(depth - k, dtype, lanes))
         totals = Variable(rest.value)
         for first in code.range(0, whole, LONGEST_CHAIN * width):
             chains = [_Sum(step, dtype, lanes, has_b) for _ in range(CHAINS)]
@@ -114,7 +114,7 @@ def _dots(step: Arguments, rows: list[Value], columns: list[Value], dtype: DType
     with code.when(whole < depth):
         # The last vector steps back so as to stay inside a row. Only a row in the panel can be shorter than it.
         k = (depth - lanes).at_least(0)
-        add(k, only=_first_lanes(depth - k, dtype, lanes) ^ _first_lanes(whole - k, dtype, lanes))
+        add(k, only=first_lanes(depth - k, dtype, lanes) ^ first_lanes(whole - k, dtype, lanes))
     return [_sums_of_lanes([each.value for each in of_column], dtype, lanes) for of_column in sums]
 
 
@@ -122,7 +122,7 @@ def _load(address: Value, vector: Any, only: Value | None) -> Value:
     return address.load(vector) if only is None else only.select(address.load(vector), 0)
 
 
-def _first_lanes(count: Value, dtype: DType, lanes: int) -> Value:
+def first_lanes(count: Value, dtype: DType, lanes: int) -> Value:
     positions = [lane // dtype.parts for lane in range(lanes * dtype.parts)]
     return count.cast("trunc", INT32).cast("bitcast", ir.VectorType(INT32, 1)).take([0] * len(positions)) > positions
 

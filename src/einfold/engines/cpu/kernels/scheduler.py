@@ -149,6 +149,9 @@ def _work(module: Any) -> None:
     job_address, thread, scratch = code.arguments
     job = Record(Job, job_address)
     nest, zero = Record(Nest, job.nest), code.constant(0)
+    with code.when(nest.work.differs(0)):
+        code.call(nest.work, *code.arguments)
+        code.leave()
     packed = {role: (Variable(zero), Variable(zero)) for role in FACTORS}
     steps_to_poll = Variable(nest.steps_per_poll)
 
@@ -179,7 +182,8 @@ def _work(module: Any) -> None:
     def locate_step(step: Value, block: Record, at: dict[Role, Value]) -> tuple[Record, dict[Role, Value]]:
         return _locate(step, nest.summed, nest.summed_end, block.address, {role: at[role] for role in FACTORS})
 
-    _touch_pages(job, nest.touched_bytes)
+    for page in claimed_pages(job, job.d, nest.touched_bytes):
+        touch(page)
     for task in _claimed_tasks(code, job, nest, thread):
         block, at = locate_task(task)
         _, next_task = locate_task(task + 1)
@@ -218,13 +222,18 @@ def _work(module: Any) -> None:
     code.leave()
 
 
-def _touch_pages(job: Record, size: Value) -> None:
+def claimed_pages(job: Record, start: Value, size: Value) -> Iterable[Value]:
     """Threads that fault on one huge page at once would each clear a page for it. So each page is given to one."""
-    pages_start, zero = (job.d + HUGE_PAGE_BYTES - 1) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, size.like(0)
-    count = (job.d + size + HUGE_PAGE_BYTES - 8 - pages_start) // HUGE_PAGE_BYTES
+    pages_start, zero = (start + HUGE_PAGE_BYTES - 1) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, size.like(0)
+    count = (start + size + HUGE_PAGE_BYTES - 8 - pages_start) // HUGE_PAGE_BYTES
     with size.code.when(size.differs(0)):
-        for page in _claimed_from(job.at("pages"), zero, count, size.like(1)):
-            (pages_start + page * HUGE_PAGE_BYTES).replace_atomic(0, 0)  # a write that changes nothing
+        for page in claimed_from(job.at("pages"), zero, count, size.like(1)):
+            yield pages_start + page * HUGE_PAGE_BYTES
+
+
+def touch(address: Value) -> None:
+    """A write that changes nothing."""
+    address.replace_atomic(0, 0)
 
 
 def _claimed_tasks(code: Code, job: Record, nest: Record, thread: Value) -> Iterable[Value]:
@@ -234,10 +243,10 @@ def _claimed_tasks(code: Code, job: Record, nest: Record, thread: Value) -> Iter
     for turn in code.range(thread, thread + threads):
         owner = turn % threads
         start, end = (share * each + each.at_most(extra) for each in (owner, owner + 1))
-        yield from _claimed_from(job.claims + owner * LINE_BYTES, start, end, at_once)
+        yield from claimed_from(job.claims + owner * LINE_BYTES, start, end, at_once)
 
 
-def _claimed_from(counter: Value, start: Value, end: Value, at_once: Value) -> Iterable[Value]:
+def claimed_from(counter: Value, start: Value, end: Value, at_once: Value) -> Iterable[Value]:
     first = Variable(start + counter.update_atomic("add", at_once))
     with counter.code.repeat_while(lambda: first.value < end):
         yield from counter.code.range(first.value, (first.value + at_once).at_most(end))
