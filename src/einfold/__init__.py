@@ -10,6 +10,7 @@ from .core.forks import delays_fork
 if TYPE_CHECKING:
     from . import distributed, integrations, layout, testing, workspace
     from .arrays import Spec
+    from .blocks import Blocks
     from .core.config import Config
     from .errors import CudaError
     from .frontend.arguments import Groups, Scale
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Blocks",
     "Config",
     "CudaError",
     "Groups",
@@ -49,6 +51,7 @@ _HOMES = {
     **dict.fromkeys(["disable", "enable"], ".integrations.switch"),
     **dict.fromkeys(["Plan", "plan"], ".plans"),
     **dict.fromkeys(["Groups", "Scale"], ".frontend.arguments"),
+    "Blocks": ".blocks",
     "Config": ".core.config",
     "CudaError": ".errors",
     "Spec": ".arrays",

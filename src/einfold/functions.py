@@ -10,9 +10,9 @@ from .arrays import Array, library_of
 from .core.config import Config
 from .core.problem import Activation
 from .frontend.arguments import Groups, Scale, needs_taking_apart, take_apart
-from .frontend.dispatch import Dispatcher
+from .frontend.dispatch import SPARSE_ROUTES, Dispatcher
 from .frontend.fallbacks import library_call
-from .frontend.notation import read_axes
+from .frontend.notation import read_permutation
 from .frontend.planner import plan_call
 from .frontend.request import REPORTED, Request, frozen, read_conj, split_addend, split_arguments
 from .tracing import Tracer, scriptable_einsum, with_jax_keywords
@@ -158,14 +158,14 @@ def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
     """A view with the modes permuted, or reversed if `axes` is None, as in `numpy.transpose`."""
     if Tracer.is_compiling() and isinstance(a, sys.modules["torch"].Tensor):
         return a.permute(tuple(reversed(range(a.ndim))) if axes is None else axes)
+    if type(a) in SPARSE_ROUTES:
+        return _run(("transpose", frozen(axes)), (a,))
     if hand_over := library_call(Request("transpose", frozen(axes)), (a,)):
         return hand_over()
     try:
         library = library_of(a)
         ndim = a.ndim if hasattr(a, "ndim") else len(library.describe(library.adopt(library.convert(a))).spec.shape)
-        order = read_axes(range(ndim)[::-1] if axes is None else axes, ndim)
-        if len(order) != ndim:
-            raise ValueError(f"axes must name all {ndim} modes.")
+        order = read_permutation(axes, ndim)
     except REPORTED as error:
         raise Request("transpose", frozen(axes)).explain(error, [a]) from None
     return library.permute(a, order)

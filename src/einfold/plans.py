@@ -8,7 +8,7 @@ from .core.config import Config
 from .core.problem import SCALES, Activation
 from .frontend.arguments import Groups, Scale, needs_taking_apart, take_apart
 from .frontend.call import Call, converted, describe_call, name_arrays, split_host_runs, split_workspace
-from .frontend.dispatch import Dispatcher, forget_warm_calls
+from .frontend.dispatch import SPARSE_ROUTES, Dispatcher, forget_warm_calls
 from .frontend.fallbacks import refuse_overrides
 from .frontend.host_runs import HostRuns
 from .frontend.overlap import Aliasing, check_buffer, check_buffer_address
@@ -18,6 +18,7 @@ from .frontend.request import REPORTED, Number, Request, frozen, read_conj, read
 from .tracing import Tracer
 
 if TYPE_CHECKING:
+    from .frontend.sparse.outline import Outline
     from .profiler.tuning import Outcome
 
 TUNING_SECONDS = 10.0  # of the GPU's time, for each problem
@@ -145,6 +146,41 @@ class Plan:
             _require_same("out", call.out.spec, Spec(result.shape, result.dtype) if self._program.is_view else result)
 
 
+class SparsePlan(Plan):
+    """What `plan` makes of a call with Blocks. It runs on any with the planned sections, keys and dtypes.
+
+    `pairs`, `flops` and `bytes` are totals over the steps. `floor_seconds` is None where it is unknown.
+    """
+
+    def __init__(self, outline: "Outline", defaults: _Defaults) -> None:
+        self._outline, self._defaults, self._request = outline, defaults, outline.request[:_GROUPS]
+        self._dispatcher = Dispatcher(plan_call, Tracer())
+        self.pairs, self.flops, self.bytes, self.floor_seconds = outline.totals
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes of the kernels' scratch. Intermediates are allocated as results are."""
+        return self._outline.workspace_size
+
+    def __call__(self, *operands: Array, c: Array = None, out: Array = None, **options: Any) -> Array:
+        from .blocks import check_planned
+
+        try:
+            check_planned(self._outline, operands, c, out)
+        except REPORTED as error:
+            raise self._outline.request.explain(error, operands) from None
+        return super().__call__(*operands, c=c, out=out, **options)
+
+    def tune(self, *, again: bool = False, seconds: float = TUNING_SECONDS) -> "list[Outcome]":
+        raise TypeError("A plan for block-sparse tensors has no candidates to tune.")
+
+    def __str__(self) -> str:
+        return self._outline.text
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._outline.request} on Blocks on {self._outline.device}>"
+
+
 def _require_same(name: str, given: Spec, planned: Spec) -> None:
     if (given.shape, given.dtype) != (planned.shape, planned.dtype) or not given.has_strides(planned.strides):
         raise ValueError(f"The plan's {name} is {planned}, not {given}.")
@@ -217,7 +253,7 @@ def plan(
     workspace: Any = None,
     stream: Any = None,
 ) -> Plan:
-    """Plan a call of `einsum` or of `contract`, on arrays or on Specs. No data is read and no kernel is compiled.
+    """Plan a call of `einsum` or of `contract`, on arrays, Specs or Blocks. No data is read and no kernel is compiled.
 
     The types are `contract`'s if one of its own keywords is given, and otherwise `einsum`'s.
     """
@@ -245,6 +281,11 @@ def plan(
         _, beta, scaling = read_scalars(alpha, beta, c is not None, number_a, number_b)
         limit, buffer = split_workspace(workspace)
         named = name_arrays(operands, (c, scale_a, scale_b, runs, rows, out, buffer))
+        defaults = _Defaults(alpha, None if c is None else beta, number_a, number_b, workspace, stream)
+        if any(type(array) in SPARSE_ROUTES for array in named.values()):
+            from .blocks import outline_of
+
+            return SparsePlan(outline_of(request, named, limit, scaling), defaults)
         on_device, host_runs = split_host_runs(request, named)
         library, arrays = _adopted(on_device)
         call = describe_call(request, library, named | arrays | host_runs, limit, scaling)
@@ -264,4 +305,4 @@ def plan(
                 Aliasing(call).check_buffer(in_order)
     except REPORTED as error:
         raise request.explain(error, operands) from None
-    return Plan(program, _Defaults(alpha, None if c is None else beta, number_a, number_b, workspace, stream))
+    return Plan(program, defaults)

@@ -9,6 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from einfold.core.dtypes import DType
 from einfold.core.interop import dtype_of, numpy_dtype
 from einfold.core.problem import MAX_ALIGNMENT, alignment_of
 
@@ -22,8 +23,9 @@ _TF32 = 7  # COMPUTE_TYPE_TF32
 
 class CuPy(Library):
     name = "CuPy"
-    takes_numbers = True
+    takes_numbers = holds_blocks = True
     address = attrgetter("data.ptr")
+    traits = (*Library.traits, attrgetter("data.device_id"))
 
     def signature(self, arrays: tuple[Array, ...]) -> tuple[object, ...]:
         signature: list[object] = []
@@ -84,6 +86,13 @@ class CuPy(Library):
         if stream.device_id not in (index, -1):
             raise ValueError(f"The stream is on cuda:{stream.device_id}, but the operands are on {device}.")
         return _on(index, stream)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        with array.device:
+            return super().cast(array, dtype)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.get()
 
 
 def _stream_of(handle: int) -> Any:

@@ -4,8 +4,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from einfold.core.dtypes import DType
+from einfold.core.interop import numpy_dtype
 from einfold.core.problem import MAX_ALIGNMENT, alignment_of
 
 from .spec import Spec
@@ -115,6 +121,39 @@ class Library(ABC):
     def on_stream(self, stream: Any, device: str) -> AbstractContextManager[Any]:
         """A context in which `stream` is current, so that allocations are ordered on it too."""
         raise ValueError(f"A stream was given, but the operands are on {device}, in {self.name} arrays.")
+
+    # The rest serves block-sparse tensors, which may have thousands of arrays.
+    holds_blocks = False
+    records_writes = False  # whether `mark_written` does anything
+    # Arrays that agree in each of these differ at most in their shapes, strides and addresses.
+    traits: tuple[Callable[[Array], object], ...] = (type, attrgetter("dtype"))
+    strides_of: Callable[[Array], tuple[int, ...]] = attrgetter("strides")
+    strides_count_bytes = True
+
+    def addresses(self, arrays: Sequence[Array]) -> Array:
+        """Of converted arrays, as a NumPy vector."""
+        return np.fromiter(map(self.address, arrays), np.int64, len(arrays))
+
+    def owners(self, arrays: Sequence[Array]) -> object:
+        """What keeps their present memory alive, whatever is done to the arrays."""
+        return arrays
+
+    def any_requires_grad(self, arrays: Sequence[Array]) -> bool:
+        return False
+
+    def own_dtype(self, dtype: DType) -> Any:
+        return numpy_dtype(dtype)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        """A copy in another type, in C order."""
+        return array.astype(self.own_dtype(dtype), order="C")
+
+    def split(self, flat: Array, sizes: list[int]) -> Sequence[Array]:
+        """Views of its consecutive parts."""
+        return [flat[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+    def to_numpy(self, array: Array) -> Array:
+        return array
 
 
 def _null_stream() -> int:

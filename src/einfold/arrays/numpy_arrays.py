@@ -1,11 +1,13 @@
 """NumPy arrays, and the numbers, lists and other things that convert to them."""
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from math import gcd, prod
 
 import numpy as np
 
-from einfold.core.interop import dtype_of, numpy_dtype
+from einfold.core.dtypes import int64
+from einfold.core.interop import dtype_of, numpy_dtype, viewer
 
 from .library import Array, Library, Operand
 from .spec import Spec, exact_spec
@@ -13,10 +15,12 @@ from .spec import Spec, exact_spec
 _WRITEABLE, _ALIGNED = 0x400, 0x100  # read as bits, since `flags.writeable` warns on broadcast arrays
 _FLAGS = _WRITEABLE | _ALIGNED
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))  # in the machine's byte order
+_FIELDS_ARE_KNOWN = sys.implementation.name == "cpython" and sys.maxsize > 2**32
 
 
 class NumPy(Library):
     name = "NumPy"
+    holds_blocks = True
 
     @staticmethod
     def address(array: Array) -> int:
@@ -88,6 +92,18 @@ class NumPy(Library):
 
     def scalar(self, array: Array) -> Array:
         return array[()]
+
+    def addresses(self, arrays: Sequence[Array]) -> Array:
+        """Reads the field that `PyArray_DATA` reads, which NumPy's ABI puts right after the object's header.
+
+        Asking each array for its `ctypes.data` takes twenty times as long.
+        """
+        if not _FIELDS_ARE_KNOWN:
+            return super().addresses(arrays)
+        objects = np.fromiter(map(id, arrays), np.int64, len(arrays))
+        lowest = int(objects.min())
+        words = (objects - lowest) // int64.size
+        return viewer((int(words.max()) + 1,), (1,), int64)(lowest + object.__basicsize__)[words]
 
 
 class _Allocator:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from einfold.core.dtypes import DType
 from einfold.core.interop import dtype_of
 from einfold.core.problem import MAX_ALIGNMENT, Activation, alignment_of
 
@@ -53,8 +54,10 @@ _DEFAULT_STREAM_HANDLES = (0, 1)  # the null stream and CU_STREAM_LEGACY
 
 class Torch(Library):
     name = "torch"
-    torch_rules = has_threads = True
+    torch_rules = has_threads = holds_blocks = records_writes = True
     address, thread_setting = staticmethod(torch.Tensor.data_ptr), staticmethod(torch.get_num_threads)
+    traits = (*Library.traits, attrgetter("device", "layout", "is_nested"), Tensor.is_conj, Tensor.is_neg, has_storage)
+    strides_of, strides_count_bytes = staticmethod(Tensor.stride), False
 
     def signature(self, arrays: tuple[Array, ...]) -> tuple[object, ...]:
         if dispatch_mode_count() or is_tracing():
@@ -170,6 +173,24 @@ class Torch(Library):
         if str(stream.device) != device:
             raise ValueError(f"The stream is on {stream.device}, but the operands are on {device}.")
         return torch.cuda.stream(stream)
+
+    def owners(self, arrays: Sequence[Array]) -> object:
+        return [*map(Tensor.untyped_storage, arrays)]  # `tensor.data = ...` lets go of one
+
+    def any_requires_grad(self, arrays: Sequence[Array]) -> bool:
+        return any(map(_REQUIRES_GRAD, arrays))
+
+    def own_dtype(self, dtype: DType) -> Any:
+        return getattr(torch, dtype.name)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.to(self.own_dtype(dtype), memory_format=torch.contiguous_format)
+
+    def split(self, flat: Array, sizes: list[int]) -> Sequence[Array]:
+        return flat.split(sizes) if sizes else ()  # each slice's gradient would be as large as the whole
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.numpy(force=True)
 
 
 class _Allocator:

@@ -43,9 +43,7 @@ class Call(NamedTuple):
     rows: Operand | None = None
 
     def current_threads(self) -> Threads:
-        setting = host_thread_setting.get() or self.thread_setting
-        shares_cores = self.shares_cores or bool(setting)
-        return self.engine.allowed_threads(setting() if setting else None, shares_cores=shares_cores)
+        return current_threads(self.engine, self.thread_setting, self.shares_cores)
 
     @property
     def device(self) -> str:
@@ -88,6 +86,11 @@ class Call(NamedTuple):
     def arrays(self) -> dict[str, Operand]:
         """All of them, by name, in the order in which an ArrayFunction takes them."""
         return name_arrays(self.operands, self.extras)
+
+
+def current_threads(engine: Engine[Any, Any], setting: Callable[[], int] | None, shares_cores: bool) -> Threads:
+    setting = host_thread_setting.get() or setting
+    return engine.allowed_threads(setting() if setting else None, shares_cores=shares_cores or bool(setting))
 
 
 def split_workspace(workspace: Any) -> tuple[int | None, Array]:

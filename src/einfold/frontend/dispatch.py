@@ -18,7 +18,13 @@ from .request import REPORTED, UNSCALED, Request, Scaling, read_scalars, split_s
 
 CAPACITY = 20_480
 _registration = Lock()
-_dispatchers: "WeakSet[Dispatcher]" = WeakSet()
+_caches: "WeakSet[Cache]" = WeakSet()
+# Blocks enters itself here when it is imported, with the function that takes any call that has one.
+SPARSE_ROUTES: dict[type, Callable[..., Array]] = {}
+
+
+class Cache(Protocol):
+    def forget(self) -> None: ...
 
 
 class Tracer(Protocol):
@@ -54,11 +60,14 @@ class Dispatcher:
         self._plan, self._tracer, self._only_planned = plan, tracer, only_planned
         self._is_compiling = tracer.is_compiling if tracer else bool  # bound now, for the sake of warm calls
         self._warm: SampledLru[_Entry] = SampledLru(CAPACITY)
-        _register(self)
+        register_cache(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as of a pickled Plan, starts with no warm calls, and `forget_warm_calls` knows of it."""
         return partial(Dispatcher, only_planned=self._only_planned), (self._plan, self._tracer)
+
+    def forget(self) -> None:
+        self._warm = SampledLru(CAPACITY)
 
     def run_plain(self, request: tuple[Any, ...], operands: tuple[Array, ...]) -> Array:
         """`run` with none of its options, in fewer microseconds."""
@@ -136,6 +145,9 @@ class Dispatcher:
             if entry is None:
                 fields, named = Request(*request), name_arrays(operands, (c, scale_a, scale_b, runs, rows, out, buffer))
                 if key is None or not (entry := self._prepare_plain(key, fields, library, named, limit, scaling)):
+                    for array in () if self._only_planned else arrays:
+                        if run_sparse := SPARSE_ROUTES.get(type(array)):
+                            return run_sparse(fields, named, limit, scaling, alpha, beta, stream)
                     is_bare = scaling is UNSCALED and workspace is stream is None
                     may_hand_over = is_bare and self._tracer is not None and not self._only_planned
                     if not (hand_over := may_hand_over and library_call(fields, operands, out)):
@@ -225,9 +237,10 @@ def _followed_by(run: ArrayFunction, finish: Callable[[Array], Array]) -> ArrayF
 
 
 @delays_fork
-def _register(dispatcher: Dispatcher) -> None:
+def register_cache(cache: Cache) -> None:
+    """For `forget_warm_calls`."""
     with _registration:
-        _dispatchers.add(dispatcher)
+        _caches.add(cache)
 
 
 @delays_fork
@@ -237,5 +250,5 @@ def forget_warm_calls() -> None:
     A call that another thread is preparing meanwhile is added to the old cache, and so is forgotten too.
     """
     with _registration:
-        for dispatcher in _dispatchers:
-            dispatcher._warm = SampledLru(CAPACITY)
+        for cache in _caches:
+            cache.forget()

@@ -135,6 +135,14 @@ def read_axes(axes: Any, modes: int) -> tuple[int, ...]:
         raise AxisError(f"axes: an axis is out of bounds for array of dimension {modes}") from None
 
 
+def read_permutation(axes: Any, modes: int) -> tuple[int, ...]:
+    """`transpose`'s axes. None reverses the modes."""
+    order = read_axes(range(modes)[::-1] if axes is None else axes, modes)
+    if len(order) != modes:
+        raise ValueError(f"axes must name all {modes} modes.")
+    return order
+
+
 def _require_equal(label: str, in_a: int, in_b: int) -> None:
     if in_a != in_b:
         raise ValueError(f"Index {label} is {in_a} in operand 0 but {in_b} in operand 1.")

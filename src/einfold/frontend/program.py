@@ -60,14 +60,17 @@ class Program:
             for short, steps in {WHOLE: self.steps, **self.short_steps}.items()
             for step in steps
         ]
-        totals = [
-            f"peak workspace {self.workspace_size} bytes",
-            with_prefix(sum(count * problem.flops for count, problem in runs), "FLOP"),
-            f"{with_prefix(sum(count * problem.bytes for count, problem in runs), 'B')} moved",
-        ]
-        if floor := sum(count * (call.engine.floor_seconds(problem) or 0) for count, problem in runs):
-            totals.append(f"floor {floor * 1e6:.2f} us")
-        yield " | ".join(totals)
+        yield total_line(
+            self.workspace_size,
+            sum(count * problem.flops for count, problem in runs),
+            sum(count * problem.bytes for count, problem in runs),
+            sum(count * (call.engine.floor_seconds(problem) or 0) for count, problem in runs),
+        )
+
+
+def total_line(workspace_size: int, flops: int, moved: int, floor_seconds: float | None) -> str:
+    totals = [f"peak workspace {workspace_size} bytes", with_prefix(flops, "FLOP"), f"{with_prefix(moved, 'B')} moved"]
+    return " | ".join([*totals, f"floor {floor_seconds * 1e6:.2f} us"] if floor_seconds else totals)
 
 
 def _tensor(spec: Spec) -> str:

@@ -194,7 +194,7 @@ def _shape(operand: Any) -> str:
 
 def split_scale(name: str, scale: Any) -> tuple[Number | None, Array]:
     """A scale as a number and an array, of which one at most is not None."""
-    return (_python_number(name, scale), None) if isinstance(scale, _NUMBERS) else (None, scale)
+    return (python_number(name, scale), None) if isinstance(scale, _NUMBERS) else (None, scale)
 
 
 def read_scalars(alpha: Any, beta: Any, has_c: bool, *scales: Number | None) -> tuple[Number, Number, Scaling]:
@@ -226,7 +226,7 @@ def as_type(value: Any, dtype: DType) -> Number:
 def _read(name: str, value: Any) -> tuple[Number, DType]:
     """A number goes by its value, so that 2.0 leaves an integer product an integer. Floats go by their range."""
     if type(value) not in (int, float, complex):
-        value = _python_number(name, value)
+        value = python_number(name, value)
     if value.imag:
         return value, complex64 if _fits_single(value.real) and _fits_single(value.imag) else complex128
     value = value.real
@@ -245,7 +245,7 @@ def _fits_single(value: float) -> bool:
     return not (0 < abs(value) < _LEAST_SINGLE or _MOST_SINGLE < abs(value) < inf)
 
 
-def _python_number(name: str, value: Any) -> Number:
+def python_number(name: str, value: Any) -> Number:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 and not overridden_library(value):
         value = value.item()
     if not isinstance(value, numbers.Complex):

@@ -2,17 +2,21 @@
 
 A call becomes an `operation`, which each framework takes as one operator of its own. `derivatives` serves both
 frameworks. `torch_operators` and `jax_calls` are the rest of what each needs, and are imported on first use. Only torch
-takes Groups and Scales, whose rules are in `torch_grouped_derivatives`.
+takes Groups and Scales, whose rules are in `torch_grouped_derivatives`, and Blocks, whose rules are in `torch_blocks`.
 """
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from einfold.arrays import Array, Library, library_of
 from einfold.frontend.call import Call
 from einfold.frontend.loading import ArrayFunction
 from einfold.frontend.request import Request, Scaling
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Tracer:
@@ -63,6 +67,20 @@ def with_jax_keywords(
     if given:
         raise request.explain(TypeError(f"Only JAX arrays take {' and '.join(given)}."), operands)
     return run(request, operands, out)
+
+
+def uncompiled(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """torch.compile breaks its graph at such a function, and leaves alone all that the function calls."""
+
+    @wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        from .torch_blocks import call_unread
+
+        return call_unread(function, *arguments, **keywords)  # type: ignore[no-any-return]
+
+    return call
 
 
 def scriptable_einsum() -> Callable[..., Array]:

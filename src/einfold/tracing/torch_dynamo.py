@@ -7,7 +7,7 @@ import torch
 from einfold.arrays import Array
 from einfold.arrays.torch_tensors import PLAIN_TYPES
 from einfold.core.config import Config
-from einfold.frontend.dispatch import Dispatcher
+from einfold.frontend.dispatch import SPARSE_ROUTES, Dispatcher
 from einfold.frontend.fallbacks import call_of
 from einfold.frontend.notation import Subscripts
 from einfold.frontend.planner import plan_call
@@ -23,6 +23,8 @@ def record(request: tuple[Any, ...], operands: tuple[Array, ...], *options: Any)
     """The arguments are `Dispatcher.run`'s. torch.compile reads this function too."""
     fields = Request(*request)
     if not isinstance(operands[0], torch.Tensor) or callable(fields.optimize):  # a graph cannot hold these
+        return _unread(request, operands, *options)
+    if any(type(array) in SPARSE_ROUTES for array in (*operands, *options)):
         return _unread(request, operands, *options)
     if fields.groups is not None and not isinstance(options[-2], torch.Tensor):
         # As a tensor, the runs are data, so the graph need not be compiled again for each new value.
