@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["pyscf", "transformers"]
+__all__ = ["pyscf", "symmray", "tenpy", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:
