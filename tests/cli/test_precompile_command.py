@@ -64,6 +64,19 @@ def test_a_named_gpu_needs_no_gpu(monkeypatch, capsys):
     assert [compiler.binary(launch.source, "sm_80")[:4] for launch in launches_of(step.schedule)] == [b"\x7fELF"]
 
 
+@pytest.mark.parametrize("device", ["cpu", "h100"])
+def test_a_block_sparse_case_has_its_kernels_compiled(monkeypatch, device):
+    case = {"name": "z2", "eq": "ik,kj->ij", "dtype": "f64", "sections": dict.fromkeys("ijk", (30, 20))}
+    Path("sparse.jsonl").write_text(json.dumps(case | {"a_blocks": [[0, 0], [1, 1]], "b_blocks": [[0, 1], [1, 0]]}))
+    monkeypatch.setattr(precompiler, "compile_all", compile_all := Mock(return_value=0))
+    assert main(["precompile", "sparse.jsonl", "--device", device]) == 0
+    engine, kernels = engine_for(device), compile_all.call_args.args[0]
+    schedule = engine.schedule_sparse(
+        suite.read("sparse.jsonl")[0].problem, engine.allowed_threads(1, shares_cores=False)
+    )
+    assert set(kernels) >= set(engine.kernels(schedule)) != set()
+
+
 def test_types_alone_give_their_stock_and_only_missing_kernels_count(monkeypatch, capsys):
     first, second, third = list(engine_for("cpu").stock_kernels(dtypes.float32))[:3]
     stocks = {dtypes.float32: [first, second], dtypes.int8: [second, third]}

@@ -20,7 +20,7 @@ def test_floors_of_the_built_in_cases_are_those_recorded_with_the_peers():
     recorded = set(suite.DENSE) - {"fresh", "inference", "streaming"}
     cases = suite.select(recorded) + suite.select(["tccg"], dtypes=["bf16", "f64"])
     floors = {(case.suite, case.name, case.dtype.name): H100_RATES.floor_seconds(case.problem) * 1e6 for case in cases}
-    rows = [line.split(",") for line in PEERS.read_text().splitlines()[1:]]
+    rows = [line.split(",") for line in PEERS.read_text().splitlines()[1:] if not line.startswith("blocks,")]
     assert floors == pytest.approx({tuple(row[:3]): float(row[3]) for row in rows}, abs=0.06)
 
 
@@ -181,7 +181,7 @@ def test_floors_count_each_tensor_in_its_own_type():
 
 
 def test_shrinking_fits_every_case_and_keeps_its_alignment():
-    for case in suite.select(suite.BUILT_IN):
+    for case in suite.select([*suite.DENSE, *suite.WITH_GROUPS_OR_SCALES]):
         small = shrink(case, 20 * 10**6)
         assert 10 * 10**6 <= small.footprint <= 20 * 10**6
         for label, extent in small.extents.items():

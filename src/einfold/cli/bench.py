@@ -14,12 +14,12 @@ from rich.console import Console
 
 from einfold.distributed import Schedule
 from einfold.profiler import plots, suite, trace
-from einfold.profiler.case import Case
 from einfold.profiler.devices import old_gpu, open_machine, unfair_setting
 from einfold.profiler.harness import Options, Result, measure
 from einfold.profiler.output_files import check_overwrite, check_writable
 from einfold.profiler.report import Report
 from einfold.profiler.saved_results import read_table
+from einfold.profiler.sparse_case import AnyCase
 
 from .bench_traces import bench_traces
 
@@ -121,7 +121,7 @@ def bench(
         if csv:
             check_writable(csv)
 
-    def scaled_for(device_type: str) -> list[Case]:
+    def scaled_for(device_type: str) -> list[AnyCase]:
         limit = max_mb or (device_type == DeviceType.cpu and (QUICK_CPU_MB if quick else CPU_MB))
         return [suite.shrink(case, limit * 10**6) for case in cases] if limit else cases
 
@@ -130,15 +130,16 @@ def bench(
             raise ValueError("--distributed needs torch, which is not installed.")
         from einfold.profiler import distributed_bench
 
-        distributed_bench.require_matrix_products(cases)
+        distributed_bench.require_matrix_products(suite.dense(cases, "--distributed"))
         with distributed_bench.join(device) as ranks:
-            sharded = distributed_bench.for_schedules(scaled_for(ranks.device.type), schedules or Schedule, ranks.count)
+            whole = suite.dense(scaled_for(ranks.device.type), "--distributed")
+            sharded = distributed_bench.for_schedules(whole, schedules or Schedule, ranks.count)
             results = distributed_bench.measure_all(ranks, sharded, transport and transport.value, repeats, csv, plot)
     else:
         machine = open_machine(device)
         if recorded_peers and "H100" not in machine.name:
             raise ValueError(f"--recorded holds only on an H100, and this is {machine.name}.")
-        if recorded_peers and RECORDED_PEER in machine.peer_names:
+        if recorded_peers and RECORDED_PEER in machine.peer_names_for(cases):
             raise ValueError("--recorded stands in for cuTENSOR, which is installed here and is timed itself.")
         scaled = scaled_for(machine.device)
         # Advice comes after the last check, so that bad input gets its one line and no more.
@@ -151,7 +152,7 @@ def bench(
         largest = max(case.footprint for case in scaled)
         report.say(f"Cases: {len(scaled)}, of up to {largest / 1e6:,.0f} MB. Device: {machine.name}.")
 
-        def measure_one(case: Case) -> Result:
+        def measure_one(case: AnyCase) -> Result:
             result = measure(machine, case, Options(repeats=repeats))
             return recorded_peers.applied_to(result) if recorded_peers else result
 
@@ -199,7 +200,7 @@ class RecordedPeers:
         peers = {**result.peers, RECORDED_PEER: then.cutensor * (1 + drift)}
         return replace(result, peers=peers, notes=result.notes + flags)
 
-    def explain(self, report: Report, results: Sequence[Result]) -> None:
+    def explain(self, report: Report[AnyCase], results: Sequence[Result]) -> None:
         report.say(
             "* cuTENSOR was not run. Its time is a recorded one, scaled by torch's time now over torch's time then."
         )

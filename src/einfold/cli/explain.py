@@ -94,7 +94,7 @@ def explain(
 
 
 def _of_suite(source: str, patterns: list[str], dtypes: list[str], device: str) -> Iterator[str]:
-    for number, case in enumerate(suite.select([source], patterns=patterns, dtypes=dtypes)):
+    for number, case in enumerate(suite.dense(suite.select([source], patterns=patterns, dtypes=dtypes), "explain")):
         yield "\n" * bool(number) + case.name
         yield from _of_case(case, device)
 
@@ -171,7 +171,7 @@ def _mode_table(problem: Problem) -> Iterator[str]:
 
 def _bounds(problem: Problem, device: str, traffic: int, flops: int) -> Iterator[str]:
     if device == "cpu":
-        where, bandwidth, peak = "this CPU", cpu_machine.copy_bandwidth(), cpu_machine.peak_for(problem)
+        where, bandwidth, peak = "this CPU", cpu_machine.copy_bandwidth(), cpu_machine.peak_for(problem.accumulator)
     else:
         where, bandwidth, peak = "an H100", H100_RATES.bandwidth, H100_RATES.peak_for(problem)
     moving, working = traffic / bandwidth, flops / peak

@@ -17,6 +17,7 @@ from einfold.profiler import precompiler, suite, trace
 from einfold.profiler.case import dtype_named
 from einfold.profiler.devices import device_to_plan_for
 from einfold.profiler.report import progress_bar
+from einfold.profiler.sparse_case import SparseCase
 
 
 def precompile(
@@ -50,7 +51,10 @@ def precompile(
     with progress_bar(Console(), auto_refresh=True) as bar:
         if sources:
             for call in bar.track(calls, description="planning"):
-                kernels |= dict.fromkeys(precompiler.kernels_of(call))
+                if isinstance(call, SparseCase):
+                    kernels |= dict.fromkeys(precompiler.sparse_kernels_of(call, device))
+                else:
+                    kernels |= dict.fromkeys(precompiler.kernels_of(call))
         else:
             kernels = dict.fromkeys(kernel for each in types for kernel in engine_for(device).stock_kernels(each))
         task = bar.add_task("compiling", total=len(kernels))
@@ -60,14 +64,15 @@ def precompile(
     print(f"They are in {disk_cache.folder()}")
 
 
-def _calls(sources: Sequence[str], dtypes: Sequence[str], device: str) -> list[Call]:
+def _calls(sources: Sequence[str], dtypes: Sequence[str], device: str) -> list[Call | SparseCase]:
     traced = list(filter(trace.is_named_by, sources))
     suites = [source for source in sources if source not in traced]
     cases = suite.select(suites, dtypes=dtypes) if suites else []
     traces = trace.select(traced, "cpu" if device == "cpu" else "cuda", map(dtype_named, dtypes))
     for omissions in dict.fromkeys(each.omissions for each in traces if each.omissions):
         typer.echo(f"einfold: {omissions}", err=True)
-    return [case.call(device) for case in cases] + [call.call(device) for each in traces for call in each.calls]
+    of_cases = [case if isinstance(case, SparseCase) else case.call(device) for case in cases]
+    return of_cases + [call.call(device) for each in traces for call in each.calls]
 
 
 def _target(gpu: Gpu | None) -> str:

@@ -26,11 +26,13 @@ from einfold.profiler.tuning import Job, Outcome
 MOST_CASES = 10_000  # hours of tuning
 _COLUMNS = "suite", "name", "dtype", "step", "round", "estimated_us", "us", "workspace", "fault", "summary", "choice"
 
+_TUNABLE = ", ".join(sorted([*suite.DENSE, *suite.WITH_GROUPS_OR_SCALES]))
+
 
 def tune(
     subjects: Annotated[
         list[str],
-        typer.Argument(help=f"One equation, such as 'mk,kn->mn'; or suites ({', '.join(suite.BUILT_IN)}) and files."),
+        typer.Argument(help=f"One equation, such as 'mk,kn->mn'; or suites ({_TUNABLE}) and files."),
     ],
     extents: Annotated[str | None, typer.Option(help="An equation's, such as m=64,128,nk=4096.")] = None,
     dtype: Annotated[
@@ -55,7 +57,7 @@ def tune(
             raise ValueError("an equation and its --extents go alone, with no suite or --filter.")
         cases = _sweep(subjects[0], extents, dtype or ["bfloat16"])
     else:
-        cases = suite.select(subjects, patterns=patterns or (), dtypes=dtype or ())
+        cases = suite.dense(suite.select(subjects, patterns=patterns or (), dtypes=dtype or ()), "tune")
     path = file or tuning_file.location()
     if csv:
         check_overwrite("--csv", csv, [*map(Path, subjects), path])

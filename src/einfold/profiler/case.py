@@ -65,6 +65,12 @@ def dtype_named(name: str) -> DType:
     raise ValueError(f"dtype {name!r:.40} is not one of {', '.join(dtypes.BY_NAME)}.")
 
 
+def check_limits(name: str, footprint: int, flops: Callable[[], int]) -> None:
+    """The flops are counted only if the bytes are within their limit."""
+    if footprint > MAX_BYTES or flops() > MAX_FLOPS:
+        raise ValueError(f"{name:.80} is too large: the limits are {MAX_BYTES:.0e} bytes, {MAX_FLOPS:.0e} flops.")
+
+
 @dataclass(frozen=True)
 class Case:
     """A call of `contract` without its data.
@@ -107,10 +113,7 @@ class Case:
         self._check_epilogue_labels()
         self._check_options()
         self._check_layouts()
-        if self.footprint > MAX_BYTES or self.problem.flops > MAX_FLOPS:
-            raise ValueError(
-                f"{self.name:.80} is too large: the limits are {MAX_BYTES:.0e} bytes, {MAX_FLOPS:.0e} flops."
-            )
+        check_limits(self.name, self.footprint, lambda: self.problem.flops)
 
     @cached_property
     def terms(self) -> tuple[str, ...]:

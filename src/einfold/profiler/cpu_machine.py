@@ -17,15 +17,18 @@ from threadpoolctl import ThreadpoolController
 from einfold.arrays import Operand
 from einfold.core.dtypes import DType, float32, is_inexact
 from einfold.core.interop import dtype_of
-from einfold.core.problem import MAX_ALIGNMENT, Activation, Problem
+from einfold.core.problem import MAX_ALIGNMENT, Activation
 from einfold.engines.cpu.activations import ACTIVATIONS
 from einfold.engines.cpu.runtime.thread_limits import thread_count
 from einfold.testing import CpuTimer, Run
 from einfold.testing.timer import Key
 
+from . import sparse_peers
 from .case import Case, Inputs
 from .group_loop import loop_over_groups
+from .pair_loop import Operands
 from .quantised import dequantised, dequantised_case, widened_dtype
+from .sparse_case import AnyCase, SparseCase
 
 Peer = Callable[[Case, Inputs], NDArray[Any]]  # it fills `inputs.out`, or makes a new contiguous result
 
@@ -40,8 +43,9 @@ class CpuMachine:
         self._peers = installed_peers()
         self.peer_names = tuple(self._peers)
 
-    def peer_names_for(self, cases: Sequence[Case]) -> tuple[str, ...]:
-        return self.peer_names
+    def peer_names_for(self, cases: Sequence[AnyCase]) -> tuple[str, ...]:
+        by_case = (sparse_peers.binders(case) if isinstance(case, SparseCase) else self.peer_names for case in cases)
+        return tuple(dict.fromkeys(name for names in by_case for name in names))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         return np.empty(shape, dtype.name)
@@ -75,6 +79,9 @@ class CpuMachine:
     def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
         return {name: self._bind(peer, case, inputs) for name, peer in self._peers.items() if _takes(peer, case)}
 
+    def sparse_peers(self, case: SparseCase, operands: Operands) -> dict[str, Run]:
+        return {name: bind(case, operands) for name, bind in sparse_peers.binders(case).items()}
+
     def _bind(self, peer: Peer, case: Case, inputs: Inputs) -> Run:
         """No peer has block scales or groups. Multiplying the scales in is part of its time."""
         if case.blocks:
@@ -87,8 +94,9 @@ class CpuMachine:
     def time(self, runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
         return CpuTimer().time(runs, repeats)
 
-    def floor_seconds(self, case: Case) -> float:
-        return max(case.bytes / copy_bandwidth(), case.flops / peak_for(case.problem))
+    def floor_seconds(self, case: AnyCase) -> float:
+        accumulator = case.dtype if isinstance(case, SparseCase) else case.problem.accumulator
+        return max(case.bytes / copy_bandwidth(), case.flops / peak_for(accumulator))
 
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available)
@@ -178,9 +186,9 @@ def _widened(dtype: DType) -> DType:
     return float32 if dtype.kind == "float" and dtype.size <= 2 else dtype
 
 
-def peak_for(problem: Problem) -> float:
+def peak_for(accumulator: DType) -> float:
     """A complex product is four real ones, and runs at the real rate. Integers are held to that of floats."""
-    return gemm_rate("float64" if problem.accumulator.part_size == 8 else "float32")
+    return gemm_rate("float64" if accumulator.part_size == 8 else "float32")
 
 
 @cache

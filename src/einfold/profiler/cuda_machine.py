@@ -15,7 +15,8 @@ from einfold.core import dtypes
 from einfold.core.dtypes import DType, accumulator_for
 from einfold.core.forks import cached_property
 from einfold.core.problem import MAX_ALIGNMENT, Activation
-from einfold.engines.cuda.gpu import H100_RATES
+from einfold.engines.cuda.engine import CudaEngine
+from einfold.engines.cuda.gpu import H100, H100_RATES
 from einfold.engines.cuda.runtime import compiler, driver
 from einfold.engines.cuda.runtime.launcher import Device
 from einfold.testing import GpuTimer, Run
@@ -23,6 +24,8 @@ from einfold.testing.timer import Key
 
 from . import gpu_peers
 from .case import Case, Inputs
+from .pair_loop import Operands
+from .sparse_case import AnyCase, SparseCase
 from .torch_peer import torch_dtype
 
 _CUTENSOR_TYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
@@ -46,8 +49,10 @@ class CudaMachine:
     def peer_names(self) -> tuple[str, ...]:
         return ("torch", "cutensor") if has_cutensor() else ("torch",)
 
-    def peer_names_for(self, cases: Sequence[Case]) -> tuple[str, ...]:
-        needed = {name for case in cases for name in self._binders(case)}.difference(self.peer_names)
+    def peer_names_for(self, cases: Sequence[AnyCase]) -> tuple[str, ...]:
+        if not (dense := [case for case in cases if isinstance(case, Case)]):
+            return ("torch",)
+        needed = {name for case in dense for name in self._binders(case)}.difference(self.peer_names)
         return (*self.peer_names, *(name for name in gpu_peers.NAMES if name in needed))
 
     def selected(self) -> AbstractContextManager[Any]:
@@ -103,6 +108,9 @@ class CudaMachine:
             runs["cutensor"] = cutensor_run(case, inputs)
         return runs
 
+    def sparse_peers(self, case: SparseCase, operands: Operands) -> dict[str, Run]:
+        return gpu_peers.sparse_runs(case, operands)
+
     def _binders(self, case: Case) -> dict[str, gpu_peers.Bind]:
         # On other GPUs `_grouped_mm` reads the ends on the host, which a graph cannot capture.
         return gpu_peers.binders(self, case, has_grouped_mm=self.gpu.capability[0] in (9, 10))
@@ -110,7 +118,9 @@ class CudaMachine:
     def time(self, runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
         return self.timer.time(runs, repeats)
 
-    def floor_seconds(self, case: Case) -> float:
+    def floor_seconds(self, case: AnyCase) -> float:
+        if isinstance(case, SparseCase):
+            return CudaEngine(H100).sparse_floor_seconds(case.problem)
         return max(case.bytes / H100_RATES.bandwidth, case.flops / H100_RATES.peak_for(case.as_stored))
 
     def free_bytes(self) -> int:

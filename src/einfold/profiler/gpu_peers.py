@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from functools import cache, partial
 
+import torch
+
 from einfold.testing import Run
 
 from . import torch_peer
 from .case import Case, Inputs
 from .group_loop import loop_over_groups
 from .machine import Machine
+from .pair_loop import MAX_TIMED_PAIRS, Operands, loop_over_pairs
 from .quantised import dequantised, dequantised_case, has_8_bit_weights, widened_dtype
+from .sparse_case import SparseCase
 
 Bind = Callable[[Case, Inputs], Run]
 
@@ -31,6 +35,12 @@ def binders(machine: Machine, case: Case, has_grouped_mm: bool) -> dict[str, Bin
     if case.blocks or has_8_bit_weights(case):
         found["widened"] = partial(_on_widened_operands, machine, has_grouped_mm)
     return found
+
+
+def sparse_runs(case: SparseCase, operands: Operands) -> dict[str, Run]:
+    if case.pair_count > MAX_TIMED_PAIRS:
+        return {}
+    return {"torch": loop_over_pairs(case, operands, partial(torch.einsum, case.equation), torch.Tensor.contiguous)}
 
 
 def run_of(bind: Bind, case: Case, inputs: Inputs) -> Run:

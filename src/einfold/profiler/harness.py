@@ -14,10 +14,12 @@ from einfold.core.config import Config
 from einfold.testing import Run, Timer, Tolerances
 from einfold.testing.timer import Key
 
+from . import sparse_checking
 from .case import Case
 from .checking import Reference, Verdict
 from .inputs import Fill, einfold_call, random_inputs
 from .machine import Machine
+from .sparse_case import AnyCase, SparseCase
 
 
 class Harness(Generic[Key]):
@@ -81,7 +83,7 @@ class Options:
 class Result:
     """Times are in seconds. Only a case that passed has any."""
 
-    case: Case
+    case: AnyCase
     status: Status
     error: float | None = None
     floor: float | None = None
@@ -119,9 +121,11 @@ class Result:
         return amount / self.seconds if amount and self.seconds else None
 
 
-def measure(machine: Machine, case: Case, options: Options | None = None) -> Result:
+def measure(machine: Machine, case: AnyCase, options: Options | None = None) -> Result:
     """Whatever goes wrong is in the result, so that one case does not end a long run."""
     try:
+        if isinstance(case, SparseCase):
+            return _measure_sparse(machine, case, options or Options())
         return _measure(machine, case, options or Options())
     except Exception as error:
         return Result(case, Status.FAILED, notes=(_describe(error),), failure=type(error))
@@ -149,8 +153,30 @@ def _measure(machine: Machine, case: Case, options: Options) -> Result:
     if case.bias or case.activation:
         # A GPU's clock drifts with its heat, so only times taken in turns show what an epilogue costs.
         harness.add("plain", partial(ours, c=None, beta=None, activation=None))
+    return _timed(machine, case, options, harness, machine.peers(case, inputs), error)
+
+
+def _measure_sparse(machine: Machine, case: SparseCase, options: Options) -> Result:
+    """Of the options, only those for the peers and the timing apply."""
+    operands, harness = sparse_checking.random_operands(machine, case), Harness[str](options.timer or machine)
+    ours = sparse_checking.einfold_call(case, operands)
+    fault, error = harness.add("einfold", ours, partial(sparse_checking.check, machine, case, operands))
+    if fault:
+        return Result(case, Status.WRONG, error, notes=(fault,))
+    return _timed(machine, case, options, harness, machine.sparse_peers(case, operands), error)
+
+
+def _timed(
+    machine: Machine,
+    case: AnyCase,
+    options: Options,
+    harness: Harness[str],
+    peers: Mapping[str, Run],
+    error: float | None,
+) -> Result:
+    """The harness has einfold, whose result passed with this error."""
     harness.warm_up()  # the check may have planned another call, with `out`
-    for name, run in machine.peers(case, inputs).items():
+    for name, run in peers.items():
         if options.peers is None or name in options.peers:
             harness.add(name, run, check_runs)
     notes = tuple(f"{name} failed: {fault}" for name, fault in harness.faults.items())

@@ -16,6 +16,7 @@ from .case import dtype_named
 
 MAX_CHARACTERS = 10**8  # about a million lines
 MAX_LINE_CHARACTERS = 20_000  # the strides of six tensors of 64 modes take 6,000
+_LISTS_OF_BLOCKS = re.compile(r'"[ab]_blocks"\s*:[][\s\d,.+-]*', re.IGNORECASE)  # they do not count toward that
 
 Fields = dict[str, Any]
 Reader = Callable[[str, Any], Any]  # takes a field's name and its JSON value
@@ -52,7 +53,7 @@ def items_in(
 
 
 def is_of_a_trace(fields: Fields) -> bool:
-    """A suite's line may have any notes, but it always has extents."""
+    """A suite's line may have any notes, but a dense one always has extents."""
     return "extents" not in fields and not fields.keys().isdisjoint(("shapes", "left_out"))
 
 
@@ -100,8 +101,8 @@ def in_lower_case(record: Fields) -> Fields:
 
 
 def _fields_of(line: str) -> Fields:
-    if len(line) > MAX_LINE_CHARACTERS:
-        raise ValueError(f"a line can have at most {MAX_LINE_CHARACTERS:,} characters, not {len(line):,}.")
+    if len(line) > MAX_LINE_CHARACTERS and (length := len(_LISTS_OF_BLOCKS.sub("", line))) > MAX_LINE_CHARACTERS:
+        raise ValueError(f"a line can have at most {MAX_LINE_CHARACTERS:,} characters, not {length:,}.")
     try:
         record = json.loads(line, object_pairs_hook=without_repeats, parse_int=_integer)
     except RecursionError:

@@ -12,6 +12,8 @@ from einfold.testing import Run
 from einfold.testing.timer import Key
 
 from .case import Case, Inputs
+from .pair_loop import Operands
+from .sparse_case import AnyCase, SparseCase
 
 
 class Machine(Protocol):
@@ -23,8 +25,8 @@ class Machine(Protocol):
     @property
     def peer_names(self) -> tuple[str, ...]: ...
 
-    def peer_names_for(self, cases: Sequence[Case]) -> tuple[str, ...]:
-        """`peer_names`, and the peers that only some kinds of case have."""
+    def peer_names_for(self, cases: Sequence[AnyCase]) -> tuple[str, ...]:
+        """`peer_names` unless all the cases are block-sparse, and the peers that only some kinds of case have."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
 
@@ -46,9 +48,12 @@ class Machine(Protocol):
     def peers(self, case: Case, inputs: Inputs) -> dict[str, Run]:
         """For each installed peer, a run that fills `inputs.out` or makes a new contiguous result."""
 
+    def sparse_peers(self, case: SparseCase, operands: Operands) -> dict[str, Run]:
+        """For each installed peer, a run that makes new contiguous blocks."""
+
     def time(self, runs: Mapping[Key, Run], repeats: int | None = None) -> dict[Key, float]:
         """The median seconds of each run."""
 
-    def floor_seconds(self, case: Case) -> float: ...
+    def floor_seconds(self, case: AnyCase) -> float: ...
 
     def free_bytes(self) -> int: ...

@@ -19,6 +19,8 @@ from einfold.engines.cuda.gpu import Gpu
 from einfold.frontend.call import Call
 from einfold.frontend.planner import plan_call
 
+from .sparse_case import SparseCase
+
 
 def gpu_of(device: str) -> Gpu | None:
     """The device, as a Spec names it, in a form that a worker can compile for without opening it."""
@@ -32,6 +34,13 @@ def kernels_of(call: Call) -> Iterator[Hashable]:
         program = plan_call(variant)
         for step in chain(program.steps, *program.short_steps.values()):
             yield from engine.kernels(step.schedule)
+
+
+def sparse_kernels_of(case: SparseCase, device: str) -> Iterator[Hashable]:
+    """On the CPU, those for NumPy's arrays and for torch's."""
+    engine = engine_for(device)
+    for threads in {engine.allowed_threads(None, shares_cores=shares) for shares in (False, True)}:
+        yield from engine.kernels(engine.schedule_sparse(case.problem, threads))
 
 
 def compile_all(kernels: Collection[Hashable], gpu: Gpu | None, advance: Callable[[], object]) -> int:

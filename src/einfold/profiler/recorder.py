@@ -84,7 +84,7 @@ class Recorder:
         for line in file:
             self._lines_read += 1
             cases = cases_in(self._path, [line.decode("utf-8-sig", "surrogateescape")], self._lines_read)
-            self._problems.update(_key(case.problem) for case in cases)
+            self._problems.update(_key(case.problem) for case in cases if isinstance(case, Case))
             if not line.endswith(b"\n"):  # as an editor may leave the last
                 append(file, b"\n")
                 break

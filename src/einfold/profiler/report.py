@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Generic, TypeVar
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -12,15 +13,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from . import plots
-from .case import Case
 from .harness import Result
 from .output_files import open_csv
+from .sparse_case import AnyCase
+
+_Case = TypeVar("_Case", bound=AnyCase)
 
 
-class Report:
+class Report(Generic[_Case]):
     """Rows are padded to widths known in advance. They print as they come, and nothing is ever cut to fit."""
 
-    def __init__(self, console: Console, cases: Sequence[Case], peers: Sequence[str], recorded: Sequence[str] = ()):
+    def __init__(self, console: Console, cases: Sequence[_Case], peers: Sequence[str], recorded: Sequence[str] = ()):
         self._console, self._cases, self._peers, self._recorded = console, cases, peers, recorded
         self._peer_titles = [f"{peer}*" if peer in recorded else peer for peer in peers]
         self._name_width = max(cell_len(name) for case in cases for name in (case.name, _group_title(case)))
@@ -29,7 +32,7 @@ class Report:
 
     def measure_each(
         self,
-        measure: Callable[[Case], Result],
+        measure: Callable[[_Case], Result],
         device: str,
         csv: Path | None,
         plot: Path | None,
@@ -161,7 +164,7 @@ def _groups(results: Sequence[Result]) -> Iterator[tuple[tuple[str, str], list[R
             yield (suite, "all"), whole
 
 
-def _group_title(case: Case) -> str:
+def _group_title(case: AnyCase) -> str:
     return f"{case.suite}, {case.group}" if case.group else case.suite
 
 

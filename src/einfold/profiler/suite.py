@@ -13,15 +13,17 @@ from typing import Any
 from einfold.core.dtypes import DType
 from einfold.core.problem import Role
 from einfold.core.rounding import ceil_div
+from einfold.core.sparse.problem import SPARSE_TYPES
 
 from . import json_lines, trace
 from .case import DTYPE_FIELDS, BlockShape, Case, dtype_named
 from .json_lines import Fields, Reader, in_lower_case, items_in, read_fields, read_text, require, whole
 from .routing import Routing
+from .sparse_case import AnyCase, Key, SparseCase
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "suites").glob("*.jsonl"))}
 WITH_GROUPS_OR_SCALES = ("grouped", "scaled", "weights")
-DENSE = [name for name in BUILT_IN if name not in WITH_GROUPS_OR_SCALES]
+DENSE = [name for name in BUILT_IN if name not in (*WITH_GROUPS_OR_SCALES, "blocks")]
 
 _REQUIRED = ("name", "eq", "extents", "dtype")
 _GRAIN = 8  # steps of this many elements leave an aligned extent or stride aligned, and an odd one odd
@@ -29,35 +31,56 @@ _GRAIN = 8  # steps of this many elements leave an aligned extent or stride alig
 
 def select(
     sources: Iterable[str], *, patterns: Sequence[str] = (), dtypes: Sequence[str] = (), quick: bool = False
-) -> list[Case]:
+) -> list[AnyCase]:
     """The cases of the suites whose names match a pattern, once in each of `dtypes`; `quick` keeps two a suite."""
     overrides = dict.fromkeys(map(dtype_named, dtypes))
     suites = [read(source) for source in dict.fromkeys(sources)]
     for pattern in patterns:
         if not any(fnmatchcase(case.name, pattern) for cases in suites for case in cases):
             raise ValueError(f"no case is named {pattern!r}. A pattern matches the whole name; * stands for any text.")
-    chosen: list[Case] = []
+    chosen: list[AnyCase] = []
     for cases in suites:
         if patterns:
             cases = [case for case in cases if any(fnmatchcase(case.name, pattern) for pattern in patterns)]
         if quick and len(cases) > 2:
             cases = [cases[0], cases[len(cases) // 2]]
         if overrides:
-            cases = [_in_type(case, dtype) for dtype in overrides for case in cases if case.epilogue_suits(dtype)]
+            cases = [_in_type(case, dtype) for dtype in overrides for case in cases if _suits(case, dtype)]
         chosen += cases
     if not chosen:
-        raise ValueError(f"none of these cases has an epilogue that suits {', '.join(map(str, overrides))}.")
+        wanted, possible = (", ".join(map(str, types)) for types in (overrides, SPARSE_TYPES))
+        if all(isinstance(case, SparseCase) for cases in suites for case in cases):
+            raise ValueError(f"block-sparse cases run in {possible}, and not in {wanted}.")
+        raise ValueError(f"none of these cases has an epilogue that suits {wanted}.")
     return chosen
 
 
-def _in_type(case: Case, dtype: DType) -> Case:
+def dense(cases: Iterable[AnyCase], command: str) -> list[Case]:
+    """For a command that takes no block-sparse case."""
+    found = []
+    for case in cases:
+        if isinstance(case, SparseCase):
+            raise ValueError(f"{command} takes no block-sparse case, such as {case.name:.80} of {case.suite}.")
+        found.append(case)
+    return found
+
+
+def _suits(case: AnyCase, dtype: DType) -> bool:
+    return dtype in SPARSE_TYPES if isinstance(case, SparseCase) else case.epilogue_suits(dtype)
+
+
+def _in_type(case: AnyCase, dtype: DType) -> AnyCase:
+    if isinstance(case, SparseCase):
+        return replace(case, dtype=dtype)
     types: dict[str, Any] = dict.fromkeys(DTYPE_FIELDS.values()) | {"dtype": dtype}
     alignment = {role: max(each, dtype.size) for role, each in case.alignment.items()}
     return replace(case, **types, accumulate=None, alignment=alignment)
 
 
-def shrink(case: Case, max_bytes: int) -> Case:
+def shrink(case: AnyCase, max_bytes: int) -> AnyCase:
     """Trim the longest mode of the largest tensor until the case fits. Short modes are the last to change."""
+    if isinstance(case, SparseCase):
+        return case.shrunk(max_bytes)
     extents = dict(case.extents)
 
     def elements(term: str) -> int:
@@ -101,7 +124,7 @@ def is_named_by(subject: str) -> bool:
     )
 
 
-def read(source: str | Path) -> list[Case]:
+def read(source: str | Path) -> list[AnyCase]:
     """The cases of a built-in suite or of a file. A bad line raises ValueError, with the file and line number."""
     path = BUILT_IN.get(str(source).lower(), Path(source))
     if not path.exists() and trace.is_named_by(str(source)):
@@ -114,24 +137,36 @@ def read(source: str | Path) -> list[Case]:
     raise ValueError(f"{path} holds no cases.")
 
 
-def cases_in(path: Path, lines: Iterable[str], first_number: int = 1) -> Iterator[Case]:
+def cases_in(path: Path, lines: Iterable[str], first_number: int = 1) -> Iterator[AnyCase]:
     return items_in(path, lines, lambda given: _case_of(given, path.stem), first_number)
 
 
-def write(path: Path, cases: Iterable[Case]) -> None:
+def write(path: Path, cases: Iterable[AnyCase]) -> None:
     path.write_text("".join(f"{line_of(case)}\n" for case in cases), encoding="utf-8")
 
 
-def _case_of(given: Fields, suite: str) -> Case:
+def _case_of(given: Fields, suite: str) -> AnyCase:
     if json_lines.is_of_a_trace(given):
         raise ValueError("this is a line of a trace, where a suite is needed.")
+    is_sparse = "extents" not in given and not given.keys().isdisjoint(_SPARSE_READERS)
+    values = _sparse_fields(given) if is_sparse else _dense_fields(given)
+    if not values["name"]:
+        raise ValueError("a case's 'name' must not be empty.")
+    return (SparseCase if is_sparse else Case)(equation=values.pop("eq"), suite=suite, **values)
+
+
+def _dense_fields(given: Fields) -> Fields:
     for name, value in given.items():
         if (field := _field_that_holds(name, value)) and name != field:
             raise ValueError(f"{name!r:.40} cannot have this value. Did you mean {field!r}?")
-    values = read_fields(given, _READERS, _REQUIRED, _SPELLED)
-    if not values["name"]:
-        raise ValueError("a case's 'name' must not be empty.")
-    return Case(equation=values.pop("eq"), suite=suite, **values)
+    return read_fields(given, _READERS, _REQUIRED, _SPELLED)
+
+
+def _sparse_fields(given: Fields) -> Fields:
+    readers = {name: _READERS[name] for name in ("name", "eq", "dtype", "group")} | _SPARSE_READERS
+    if others := given.keys() & _READERS.keys() - readers.keys():  # as notes, they would be ignored in silence
+        raise ValueError(f"{min(others)!r} is not a field of a block-sparse case.")
+    return read_fields(given, readers, readers.keys() - {"group"}, _SPARSE_READERS)
 
 
 def _field_that_holds(name: str, value: Any) -> str | None:
@@ -142,7 +177,7 @@ def _field_that_holds(name: str, value: Any) -> str | None:
     return "scale_blocks" if has_shapes and ("scal" in name or "block" in name) else None
 
 
-def line_of(case: Case) -> str:
+def line_of(case: AnyCase) -> str:
     """It has only the fields that differ from their defaults, and no end of line."""
     record = {}
     for field in fields(case):
@@ -150,7 +185,7 @@ def line_of(case: Case) -> str:
         is_default = value == field.default if field.default_factory is MISSING else not value
         if field.name != "suite" and not is_default:
             record["eq" if field.name == "equation" else field.name] = value
-    if case.groups:
+    if isinstance(case, Case) and case.groups:
         record["groups"] = {name: value for name, value in case.groups._asdict().items() if value is not None}
     return json.dumps(record, default=_as_json, ensure_ascii=False)
 
@@ -204,6 +239,18 @@ def _scale_blocks(name: str, value: Any) -> tuple[BlockShape | None, ...]:
     return tuple(None if shape is None else tuple(map(whole, shape)) for shape in value)
 
 
+def _sections(name: str, value: Any) -> dict[str, tuple[int, ...]]:
+    by_label = require(name, value, dict)
+    return {label: tuple(map(whole, require(f"{name}.{label:.40}", each, list))) for label, each in by_label.items()}
+
+
+def _keys(name: str, value: Any) -> tuple[Key, ...]:
+    if not all(isinstance(key, list) for key in require(name, value, list)):
+        raise ValueError(f"{name} needs an array of indices for each block, as in [[0, 0], [1, 2]].")
+    return tuple(tuple(map(whole, key)) for key in value)
+
+
+_SPARSE_READERS: dict[str, Reader] = {"sections": _sections, "a_blocks": _keys, "b_blocks": _keys}
 _READERS: dict[str, Reader] = {
     "name": json_lines.text,
     "eq": json_lines.labels,
