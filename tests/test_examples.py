@@ -1,6 +1,7 @@
 """The examples at a small size, each against a reference of its own."""
 
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,27 @@ def test_the_amplitude_agrees_with_numpy():
     arguments = [x for gate, term in zip(gates, terms, strict=True) for x in (gate, [numbers[wire] for wire in term])]
     expected = np.einsum(*arguments, [], optimize=("greedy", 2**20)).item()
     assert example.main(["--side", "3", "--depth", "5"]) == pytest.approx([expected] * 2, rel=1e-4)
+
+
+def exact_heisenberg_energy(sites):
+    """On the states with half of the spins up. A bond gives 1/4 if its spins agree, and else -1/4 and half a swap."""
+    states = [state for state in range(2**sites) if state.bit_count() == sites // 2]
+    matrix = np.zeros((len(states), len(states)))
+    for (row, state), bond in product(enumerate(states), range(sites - 1)):
+        differ = (state >> bond & 3) in (1, 2)
+        matrix[row, row] += -1 / 4 if differ else 1 / 4
+        if differ:
+            matrix[row, states.index(state ^ 3 << bond)] = 1 / 2
+    return np.linalg.eigvalsh(matrix)[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_dmrg_agrees_with_exact_diagonalisation(monkeypatch, device):
+    example = import_module("dmrg")
+    monkeypatch.setitem(example.REAL, "device", device)
+    assert example.main(["--sites", "10"]) == pytest.approx(exact_heisenberg_energy(10), abs=1e-10)
+    truncated = example.main(["--sites", "7", "--bond", "4", "--sweeps", "2"])
+    assert 1e-6 < truncated - exact_heisenberg_energy(7) < 1e-2
 
 
 def test_training_lowers_the_loss_as_it_does_with_torch():
