@@ -1,8 +1,8 @@
 """Block-sparse tensors. docs/blocks.md has the rules for calls on them."""
 
-from collections.abc import Iterable, Iterator, KeysView, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView, Mapping
 from functools import cache
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -14,9 +14,11 @@ from .frontend.dispatch import SPARSE_ROUTES
 from .frontend.request import Number, Request, Scaling, python_number
 from .frontend.sparse import products
 from .frontend.sparse.arguments import read_call
+from .frontend.sparse.caches import BY_PLACEMENT
 from .frontend.sparse.keys import Key, nonzero_blocks, places_of, read_key, read_sections, read_structure, shape_of
 from .frontend.sparse.outline import Outline
 from .frontend.sparse.products import Multiply, Scratch, copy_into, in_type
+from .frontend.sparse.program import OneStep
 from .frontend.sparse.storage import Blank, Listed, Packed, Storage, Windows, check_shape, read_array
 from .frontend.sparse.views import SparseTensor, Target
 from .tracing import uncompiled
@@ -157,7 +159,7 @@ class Blocks:
     @uncompiled
     def _copied(self, kind: type[Storage]) -> Storage:
         tensor, (library, device, *_) = self._tensor, self._tensor.storage.form
-        multiply, blank = _multiplier(library), Blank.of(kind, library, device, tensor.dtype, tensor.structure)
+        multiply, blank = _rules(library)[0], Blank.of(kind, library, device, tensor.dtype, tensor.structure)
         return copy_into(Target(blank), in_type(tensor, tensor.dtype, multiply), multiply)
 
     @property
@@ -194,29 +196,48 @@ def _unwrapped(named: Mapping[str, Any]) -> dict[str, SparseTensor | Array]:
     return {name: x._tensor if type(x) is Blocks else x for name, x in named.items()}
 
 
+class _Warm(NamedTuple):
+    step: OneStep
+    is_scalar: bool
+    is_traced: Callable[[list[Storage]], bool] | None
+
+
 @uncompiled
 def _run(
-    request: Request,
-    named: dict[str, Any],
-    limit: int | None,
-    scaling: Scaling,
-    alpha: Number,
-    beta: Number,
-    stream: Any,
+    kind: Hashable, arrays: tuple[Any, ...], alpha: Number, beta: Number, stream: Any, call: tuple[Any, ...]
 ) -> Any:
-    """Any call that has Blocks among its arrays."""
-    program, arrays, buffer = read_call(request, _unwrapped(named), scaling)
-    library, scratch = program.library, None if limit is buffer is None else Scratch(limit, buffer)
-    if stream is None:
-        result = program.run(arrays, alpha, beta, scratch, _multiplier(library))
-    else:
-        with library.on_stream(stream, program.device):
-            result = program.run(arrays, alpha, beta, scratch, _multiplier(library))
-    if program.has_out:
-        return named["out"]
-    if program.view is None and not program.steps[-1].equation.d:
-        return library.scalar(result.storage.first.reshape(()))
-    return Blocks(result)
+    """Any call that has Blocks among its arrays. `kind` stands for all its options, and `call` has them."""
+    tensors = [array._tensor for array in arrays if type(array) is Blocks]
+    if stream is not None:
+        library, device, *_ = tensors[0].storage.form
+        with library.on_stream(stream, device):
+            return _run(kind, arrays, alpha, beta, None, call)
+    key = None
+    if len(tensors) == len(arrays):
+        key = kind, *[(x.form, x.offsets, modes, by, conj, type(scale)) for x, modes, by, conj, scale in tensors]
+        if warm := BY_PLACEMENT.get(key):
+            step, is_scalar, is_traced = warm
+            is_unseen = not (is_traced and is_traced([tensor.storage for tensor in tensors]))
+            if is_unseen and (storage := step.run(tensors, alpha, beta)):
+                return arrays[-1] if storage is tensors[-1].storage else _result(SparseTensor(storage), is_scalar)
+            key = None
+
+    request, operands, extras, limit, scaling = call
+    named = name_arrays(operands, extras)
+    program, inputs, buffer = read_call(Request(*request), _unwrapped(named), scaling)
+    scratch, (multiply, is_traced) = (
+        None if limit is buffer is None else Scratch(limit, buffer),
+        _rules(program.library),
+    )
+    result = program.run(inputs, alpha, beta, scratch, multiply)
+    if key and not scratch and OneStep.serves(program, tensors):
+        step = OneStep(program, tensors)
+        BY_PLACEMENT.add(key, _Warm(step, program.is_scalar, is_traced), step.bound.nbytes)
+    return named["out"] if program.has_out else _result(result, program.is_scalar)
+
+
+def _result(tensor: SparseTensor, is_scalar: bool) -> Any:
+    return tensor.storage.form.library.scalar(tensor.storage.first.reshape(())) if is_scalar else Blocks(tensor)
 
 
 @uncompiled
@@ -225,20 +246,21 @@ def outline_of(request: Request, named: dict[str, Any], limit: int | None, scali
 
 
 @uncompiled
-def check_planned(outline: Outline, operands: tuple[Any, ...], c: Any, out: Any) -> None:
-    outline.check(
-        _unwrapped(name_arrays(operands) | {name: x for name, x in (("c", c), ("out", out)) if x is not None})
-    )
+def check_planned(outline: Outline, named: dict[str, Any]) -> None:
+    outline.check(_unwrapped(named))
+
+
+def _rules(library: Library) -> tuple[Multiply, Callable[[list[Storage]], bool] | None]:
+    """How the library's steps are run, and what tells whether a step on certain storages must be run so."""
+    return _torchs_rules() if library.name == "torch" else (products.multiply, None)
 
 
 @cache
 @delays_fork
-def _multiplier(library: Library) -> Multiply:
-    if library.name != "torch":
-        return products.multiply
+def _torchs_rules() -> tuple[Multiply, Callable[[list[Storage]], bool]]:
     from .tracing import torch_blocks
 
-    return torch_blocks.multiply
+    return torch_blocks.multiply, torch_blocks.is_traced
 
 
 SPARSE_ROUTES[Blocks] = _run

@@ -1,6 +1,7 @@
 """Planning ahead of the data."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .arrays import Array, Library, Operand, Spec
@@ -153,6 +154,9 @@ class SparsePlan(Plan):
     """
 
     def __init__(self, outline: "Outline", defaults: _Defaults) -> None:
+        from .blocks import check_planned
+
+        self._check = partial(check_planned, outline)
         self._outline, self._defaults, self._request = outline, defaults, outline.request[:_GROUPS]
         self._dispatcher = Dispatcher(plan_call, Tracer())
         self.pairs, self.flops, self.bytes, self.floor_seconds = outline.totals
@@ -163,10 +167,8 @@ class SparsePlan(Plan):
         return self._outline.workspace_size
 
     def __call__(self, *operands: Array, c: Array = None, out: Array = None, **options: Any) -> Array:
-        from .blocks import check_planned
-
         try:
-            check_planned(self._outline, operands, c, out)
+            self._check(name_arrays(operands, (c, None, None, None, None, out)))
         except REPORTED as error:
             raise self._outline.request.explain(error, operands) from None
         return super().__call__(*operands, c=c, out=out, **options)

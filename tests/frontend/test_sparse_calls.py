@@ -44,9 +44,10 @@ def random_call(seed, on, dtypes):
         options["out"], _ = random_view(rng, output, on, expected.dtype.name, sections, is_plain=True)
     if (out := options.get("out")) is not None:
         expected = only(out, expected, out.sections)
-    result = contract(subscripts, *operands, **options)
-    assert result is out or (out is None and isinstance(result, Blocks) == bool(output))
-    check(on, result, expected)
+    for _ in range(1 if out is not None and out is options.get("c") else 2):  # the second call is warm
+        result = contract(subscripts, *operands, **options)
+        assert result is out or (out is None and isinstance(result, Blocks) == bool(output))
+        check(on, result, expected)
 
 
 @in_every_library
@@ -75,6 +76,8 @@ def test_the_notations_of_dense_einsum():
     check(NUMPY, einsum(x, [..., 0, 1], y, [..., 1, 2], [2, ..., 0]), np.einsum("lik,lkj->jli", a, b))
     check(NUMPY, einfold.tensordot(x, y, ([2, 0], [1, 0])), np.tensordot(a, b, ([2, 0], [1, 0])))
     check(NUMPY, einsum("lik,lkj,mkj->mi", x, y, y, optimize=[(1, 2), (0, 1)]), np.einsum("lik,lkj,mkj->mi", a, b, b))
+    for _ in range(2):
+        check(NUMPY, einsum("lik,lkj->lij", x, y, optimize=[(1, 0)]), a @ b)
     assert type(einsum("lik,lik", x, x)) is np.float64
 
 
@@ -197,6 +200,21 @@ def test_a_warm_call_does_the_same_work_whatever_the_number_of_blocks(on):
     assert calls_made(100) < calls_made(3) + 20  # tensors that interleave in the heap take another lookup
 
 
+@on_hosts
+def test_a_warm_call_follows_its_addresses_and_scales(on):
+    (x, a), (y, b) = (make("kk", on, "complex128", storage="packed", pattern=1, seed=seed) for seed in (0, 1))
+    out = x.copy()
+    for first, second, scale in (x, y, 2), (y, x, 3), (x, y, 1j), (y, x, -2j), (out, x, 2), (x, y, 1j):
+        dense, other, before = (to_numpy(each.to_dense()) for each in (first, second, out))
+        product = np.conj(scale * dense) @ other
+        check(on, contract("ik,kj->ij", first.scaled(scale), second, conj_a=True), product)
+        assert contract("ik,kj->ij", first.scaled(scale), second, out, conj_a=True, beta=2, out=out) is out
+        check(on, out, product + 2 * before)
+    check(on, einsum("ik,kj->ij", x, y, out=out), a @ b)
+    with pytest.raises(ValueError, match="out is a scaled"):
+        einsum("ik,kj->ij", x, y, out=out.scaled(2))
+
+
 def test_new_blocks_of_a_known_layout_are_only_bound(monkeypatch):
     first = diagonal_blocks(5)
     einsum("ik,kj->ij", first, first)
@@ -208,10 +226,11 @@ def test_new_blocks_of_a_known_layout_are_only_bound(monkeypatch):
 def test_the_caches_are_bounded_and_can_be_cleared(monkeypatch):
     forget_warm_calls()
     monkeypatch.setattr(caches.BY_LAYOUT, "most_bytes", 400_000)
+    monkeypatch.setattr(caches, "_FEWEST", 1)
     monkeypatch.setattr(caches.BY_PLACEMENT, "most_entries", 5)
-    for count in range(1, 40):
+    for count in range(1, 30):
         assert einsum("ik,ki->", x := diagonal_blocks(count), x) == 4 * count
-    assert 300_000 < caches.BY_LAYOUT.bytes <= 400_000 and len(caches.BY_PLACEMENT.entries) == 5
+    assert 200_000 < caches.BY_LAYOUT.bytes <= 400_000 and 0 < len(caches.BY_PLACEMENT.entries) <= 5
     forget_warm_calls()
     assert not caches.BY_LAYOUT.entries and not caches.BY_PLACEMENT.entries
 

@@ -143,11 +143,14 @@ class Dispatcher:
             except Exception:  # an array to convert, or a mistake: `_prepare` tells which
                 key = entry = None
             if entry is None:
-                fields, named = Request(*request), name_arrays(operands, (c, scale_a, scale_b, runs, rows, out, buffer))
+                extras = c, scale_a, scale_b, runs, rows, out, buffer
+                for array in () if self._only_planned else arrays:
+                    if run_sparse := SPARSE_ROUTES.get(type(array)):
+                        return run_sparse(
+                            kind, arrays, alpha, beta, stream, (request, operands, extras, limit, scaling)
+                        )
+                fields, named = Request(*request), name_arrays(operands, extras)
                 if key is None or not (entry := self._prepare_plain(key, fields, library, named, limit, scaling)):
-                    for array in () if self._only_planned else arrays:
-                        if run_sparse := SPARSE_ROUTES.get(type(array)):
-                            return run_sparse(fields, named, limit, scaling, alpha, beta, stream)
                     is_bare = scaling is UNSCALED and workspace is stream is None
                     may_hand_over = is_bare and self._tracer is not None and not self._only_planned
                     if not (hand_over := may_hand_over and library_call(fields, operands, out)):

@@ -43,8 +43,8 @@ def _planned_anew(call: Call) -> Program:
     if result.size > MAX_TERMS:
         raise MemoryError(f"The result, of shape {result.shape}, would take {result.nbytes} bytes.")
     if not result.size:
-        drops_imaginary, shortcut = _drops_imaginary(call, types), _shortcut(contraction, ())
-        return Program(call, equation, result, drops_imaginary=drops_imaginary, shortcut=shortcut)
+        is_lossy, shortcut = drops_imaginary(call, types), _shortcut(contraction, ())
+        return Program(call, equation, result, drops_imaginary=is_lossy, shortcut=shortcut)
     program = _within_bounds(contraction)
     return program if program.call is call else replace(program, call=call)  # without the limit from `optimize`
 
@@ -121,7 +121,7 @@ def _with_schedules(
                 peak = max(peak, offset + schedule.workspace_size)
         variants[short] = tuple(steps)
     whole = variants.pop(WHOLE)
-    rest = threads, _drops_imaginary(call, types), _shortcut(contraction, whole)
+    rest = threads, drops_imaginary(call, types), _shortcut(contraction, whole)
     return Program(call, equation, result, False, whole, arena.offsets, peak, slicing, variants, *rest)
 
 
@@ -163,7 +163,7 @@ def _fitted(contraction: Contraction, lowered: Lowering) -> Lowering:
     raise ValueError(f"{needs}, but the workspace is limited to {call.workspace_limit}.")
 
 
-def _drops_imaginary(call: Call, types: Types) -> bool:
+def drops_imaginary(call: Call, types: Types) -> bool:
     if call.request.casting != "unsafe":
         return False
     conversions = [(operand.spec.dtype, types.common) for operand in call.operands] + [(types.scalar, types.result)]

@@ -26,6 +26,18 @@ def call_unread(function: Callable[..., Any], /, *arguments: Any, **keywords: An
     return function(*arguments, **keywords)
 
 
+def is_traced(storages: list[Storage]) -> bool:
+    """Whether autograd may have to see a step on them. It looks at only one array of each."""
+    if are_transforms_active() or not can_run_directly(()):
+        raise TypeError("Block-sparse tensors do not run under torch.func's transforms, a tracer or a dispatch mode.")
+    may_need_gradients = False
+    for storage in storages:
+        if storage.first.data_ptr() != storage.address:
+            raise ValueError(_MOVED)
+        may_need_gradients |= storage.required_grad or storage.first.requires_grad
+    return (may_need_gradients and torch.is_grad_enabled()) or FORWARD_AD[DUAL_LEVEL] >= 0
+
+
 def multiply(
     equation: SparseEquation,
     inputs: Sequence[SparseTensor],
@@ -34,18 +46,10 @@ def multiply(
     beta: Number = 0,
     scratch: Scratch | None = None,
 ) -> Storage:
-    """`products.multiply` on torch tensors. Unless it records gradients, it looks at only one array of each storage."""
-    if are_transforms_active() or not can_run_directly(()):
-        raise TypeError("Block-sparse tensors do not run under torch.func's transforms, a tracer or a dispatch mode.")
-    result, may_need_gradients = target.storage, False
-    storages = [tensor.storage for tensor in inputs]
-    for storage in storages if isinstance(result, Blank) else (*storages, result):
-        if storage.first.data_ptr() != storage.address:
-            raise ValueError(_MOVED)
-        may_need_gradients |= storage.required_grad or storage.first.requires_grad
-    if not (may_need_gradients and torch.is_grad_enabled()) and FORWARD_AD[DUAL_LEVEL] < 0:
+    """`products.multiply` on torch tensors."""
+    result, storages = target.storage, [tensor.storage for tensor in inputs]
+    if not is_traced(storages if isinstance(result, Blank) else [*storages, result]):
         return products.multiply(equation, inputs, target, alpha, beta, scratch)
-
     if any(storage.has_moved() for storage in storages):
         raise ValueError(_MOVED)
     arrays = [*chain.from_iterable(storage.arrays for storage in storages)]

@@ -18,10 +18,8 @@ def read_call(
     request: Request, named: Mapping[str, SparseTensor | Array], scaling: Scaling
 ) -> tuple[SparseProgram, list[SparseTensor | Array], Array]:
     """The program, the arrays as it takes them, and any workspace buffer."""
-    for first, array in named.items():  # noqa: B007
-        if type(array) is SparseTensor:
-            library = array.storage.form.library
-            break
+    first = next(name for name, array in named.items() if type(array) is SparseTensor)
+    library = named[first].storage.form.library
     arrays: list[SparseTensor | Array] = []
     arguments: list[Sparse | Operand] = []
     for name, array in named.items():

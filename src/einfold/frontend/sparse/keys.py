@@ -81,11 +81,15 @@ def read_structure(keys: Sequence[Any], sections: Sections) -> tuple[Structure, 
 def read_factors(factors: Mapping[Any, Any], structure: Structure) -> NDArray[Any]:
     """One for each block. A factor for a block that does not exist changes nothing."""
     keys, numbers = [*factors], [*factors.values()]
-    (present, given), _ = joint_ranks([structure.keys, read_keys(keys, structure.sections)])
-    if not set(map(type, numbers)) <= {float, complex, np.float64, np.complex128}:
+    places: list[Any] = [*map(places_of(structure).get, keys)]
+    if None in places:
+        (present, given), _ = joint_ranks([structure.keys, read_keys(keys, structure.sections)])
+        places = find(present, given).tolist()
+    kinds = set(map(type, numbers))
+    if not (kinds <= {float, complex, np.float64, np.complex128} or (kinds == {int} and set(numbers) <= {1, -1})):
         numbers = [python_number(f"The factor of block {key}", x) for key, x in zip(keys, numbers, strict=True)]
-    read = np.ones(len(present) + 1, np.complex128)  # the last takes those of no block
-    read[find(present, given)] = numbers
+    read = np.ones(len(structure.keys) + 1, np.complex128)  # the last takes those of no block
+    read[places] = numbers
     return read[:-1] if read[:-1].imag.any() else read[:-1].real
 
 

@@ -27,6 +27,7 @@ class Totals(NamedTuple):
 
 
 class _Planned(NamedTuple):
+    device: str
     dtype: DType
     blocks: Structure | Shape  # a dense array has just its shape
 
@@ -73,7 +74,7 @@ class Outline:
             result = self._planned["out"]
         else:
             structure = structure_of(*products[-1].signatures["d"][:2])
-            result = _Planned(program.result_dtype, structure if structure.sections else ())
+            result = _Planned(self.device, program.result_dtype, structure if structure.sections else ())
         lines = [f"{request} on {self.device}: {operands} -> {result}"]
         lines += ["a view of the operand: nothing runs"] * (program.view is not None)
         for number, (product, schedule) in enumerate(zip(products, schedules, strict=True), 1):
@@ -83,25 +84,27 @@ class Outline:
 
     def check(self, named: Mapping[str, SparseTensor | Array]) -> None:
         """Raises unless these are arrays that it is for. A `c` may be left out, and an `out` may be added."""
-        planned = self._planned
-        wanted, given = ([name for name in each if name.startswith("operand")] for each in (planned, named))
-        if len(wanted) != len(given):
-            raise ValueError(f"The plan is for {len(wanted)} operands, not {len(given)}.")
+        planned, found = self._planned, {name: _planned(name, array) for name, array in named.items()}
+        if found == planned:
+            return
+        wanted, count = (sum(name.startswith("operand") for name in each) for each in (planned, found))
+        if wanted != count:
+            raise ValueError(f"The plan is for {wanted} operands, not {count}.")
         if "c" in named and "c" not in planned:
             raise ValueError("The plan was made without c as an array.")
         if "out" in planned and "out" not in named:
             raise ValueError("The plan is for the blocks of an out, but none was given.")
-        for name, array in named.items():
-            if name in planned and not planned[name].matches(found := _planned(name, array)):
-                other = ", with other sections or keys" * (str(found) == str(planned[name]))
-                raise ValueError(f"The plan's {name} is {planned[name]}, not {found}{other}.")
-            if type(array) is SparseTensor and (device := array.storage.form.device) != self.device:
-                raise ValueError(f"The plan is for {self.device}, but {name} is on {device}.")
+        for name, given in found.items():
+            if given.device != self.device:
+                raise ValueError(f"The plan is for {self.device}, but {name} is on {given.device}.")
+            if name in planned and not planned[name].matches(given):
+                other = ", with other sections or keys" * (str(given) == str(planned[name]))
+                raise ValueError(f"The plan's {name} is {planned[name]}, not {given}{other}.")
 
 
 def _planned(name: str, array: SparseTensor | Array) -> _Planned:
     if type(array) is SparseTensor:
-        return _Planned(array.dtype, array.structure)
+        return _Planned(array.storage.form.device, array.dtype, array.structure)
     library, array = library_and_array(name, array)
     spec = library.describe(array).spec
-    return _Planned(spec.dtype, spec.shape)
+    return _Planned(spec.device, spec.dtype, spec.shape)

@@ -8,6 +8,10 @@ from .caches import BY_PLACEMENT, bytes_of
 from .storage import Form, Storage, Vector
 
 
+def _weigh(_: object, *arguments: object) -> int:
+    return bytes_of(*(each.layout.structure for each in arguments if isinstance(each, Form)))
+
+
 def may_meet(first: Storage, second: Storage) -> bool:
     """Blocks whose elements only interleave count as meeting."""
     distance = second.address - first.address
@@ -24,9 +28,9 @@ def meets_range(storage: Storage, start: int, end: int) -> bool:
     return start < min(end, high) and low < end and _range_is_met(storage.form, storage.offsets, start, end)
 
 
-@BY_PLACEMENT.keeps(lambda _, form, offsets: offsets.values.nbytes)
-def overlapping_block(form: Form, offsets: Vector) -> tuple[int, ...] | None:
-    """The key of a block that has an element in common with itself or with another. The answer is exact."""
+@BY_PLACEMENT.keeps(_weigh)
+def overlapping_block(form: Form, offsets: Vector) -> int:
+    """The place of a block that has an element in common with itself or with another, or -1. The answer is exact."""
     layout, size = form.layout, form.dtype.size
     blocks = np.flatnonzero(layout.structure.sizes)
     starts, ends = _spans(form, offsets)
@@ -36,20 +40,20 @@ def overlapping_block(form: Form, offsets: Vector) -> tuple[int, ...] | None:
     reaches = (extents - 1) * strides
     is_nested = ((strides > reaches.cumsum(axis=1) - reaches) | (extents == 1)).all(axis=1)
     if is_nested.all() and _first_overlap(starts, ends) is None:
-        return None
+        return -1
 
     # As with views of one dense array, the spans interleave. So each block is cut into its contiguous runs.
     owners, lengths = np.arange(len(blocks)), np.full(len(blocks), size)
     for stride, extent in zip(strides.T, extents.T, strict=True):
         if (repeats := (stride == 0) & (extent > 1)).any():
-            return tuple(layout.structure.keys[blocks[repeats.argmax()]].tolist())
+            return int(blocks[repeats.argmax()])
         carries_on = stride == lengths
         lengths = np.where(carries_on, lengths * extent, lengths)
         run, at = expand(np.where(carries_on, 1, extent)[owners])
         owners = owners[run]
         starts = starts[run] + at * stride[owners]
     found = _first_overlap(starts, starts + lengths[owners])
-    return None if found is None else tuple(layout.structure.keys[blocks[owners[found]]].tolist())
+    return -1 if found is None else int(blocks[owners[found]])
 
 
 def _first_overlap(starts: Ints, ends: Ints) -> int | None:
@@ -65,10 +69,6 @@ def _spans(form: Form, offsets: Vector) -> tuple[Ints, Ints]:
     starts = offsets.values + np.minimum(reaches, 0).sum(axis=1)
     ends = offsets.values + np.maximum(reaches, 0).sum(axis=1) + size
     return starts[structure.sizes > 0], ends[structure.sizes > 0]
-
-
-def _weigh(_: object, form: Form, *others: object) -> int:
-    return bytes_of(form.layout.structure)
 
 
 @BY_PLACEMENT.keeps(_weigh)

@@ -15,6 +15,7 @@ from einfold.frontend.call import Call, check_devices
 from einfold.frontend.contraction import equation_of
 from einfold.frontend.notation import read_permutation
 from einfold.frontend.operand_order import find_products, memory_limit
+from einfold.frontend.planner import drops_imaginary
 from einfold.frontend.request import UNSCALED, Request, Scaling
 from einfold.frontend.type_rules import Types, resolve_types
 
@@ -98,8 +99,7 @@ def _types_of(call: Call, equation: Equation) -> Types:
     types = resolve_types(call, equation)
     check_type("The result", types.result)
     check_type("The operands' common type", types.common)
-    has_imaginary = any(x.spec.dtype.kind == "complex" for x in call.operands) or types.scalar.kind == "complex"
-    if has_imaginary and "complex" not in {types.scalar.kind} & {types.result.kind}:
+    if drops_imaginary(call, types):
         raise TypeError("Block-sparse tensors do not take a cast that drops an imaginary part.")
     return types
 
@@ -149,9 +149,10 @@ class _Steps:
     def write(self) -> None:
         """The path is the dense tensors': a conservation law makes each product cheaper by much the same factor."""
         output, count = self.equation.output, len(self.call.operands)
-        numbers, uses = [*range(count)], Counter(chain(output, *map(set, self.equation.inputs)))
-        inputs = [0]
-        for product in find_products(self.equation, self.call.request.optimize):
+        numbers = dict(enumerate(range(count)))  # from the path's numbers for tensors to the program's
+        uses = Counter(chain(output, *map(set, self.equation.inputs)))
+        inputs, products = [0], find_products(self.equation, self.call.request.optimize)
+        for product in products:
             inputs = [numbers[factor] for factor in product.factors]
             for number, partner in inputs, inputs[::-1]:
                 self._cut(number, partner)
@@ -160,8 +161,7 @@ class _Steps:
             uses.subtract(both)
             kept = tuple(label for label in dict.fromkeys(both) if uses[label])
             uses.update(kept)
-            numbers += [-1] * (product.number + 1 - len(numbers))
-            if product.number < 2 * count - 2:
+            if product is not products[-1]:
                 numbers[product.number] = self._intermediate(inputs, kept)
         self._last(inputs)
 
@@ -187,8 +187,9 @@ class _Steps:
         return number if len(kept) == len(labels) else self._intermediate([number], kept)
 
     def _reached(self, inputs: list[int], output: Labels) -> Structure:
-        (a_labels, a), (b_labels, b) = [*map(self._distinct, inputs), (None, None)][:2]
-        return reached(SparseEquation(a_labels, b_labels, output), a, b)  # type: ignore[arg-type]
+        a_labels, a = self._distinct(inputs[0])
+        b_labels, b = self._distinct(inputs[1]) if len(inputs) == 2 else (None, None)
+        return reached(SparseEquation(a_labels, b_labels, output), a, b)
 
     def _intermediate(self, inputs: list[int], output: Labels) -> int:
         number = len(self.labels)

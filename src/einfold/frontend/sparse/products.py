@@ -26,6 +26,8 @@ from .views import Modes, SparseTensor, Target, rearranged, structure_of
 
 # What a step's problem depends on in a tensor: its storage's form, its modes, and whether it is conjugated.
 Signature = tuple[Form, Modes, bool]
+# And what its launcher depends on: the form, the offsets, the modes, the factors, and whether it is conjugated.
+Placed = tuple[Form, Vector, Modes, Vector | None, bool]
 
 
 class Scratch(NamedTuple):
@@ -90,7 +92,7 @@ class Product:
     def nbytes(self) -> int:
         """An estimate of what it keeps alive, the engine's tables included."""
         structures = [form.layout.structure for form, _, _ in self.signatures.values()]
-        return 16_384 + 3 * bytes_of(*structures) + 128 * len(self.problem.sectors.terms.keys)
+        return 16_384 + 2 * bytes_of(*structures) + 128 * len(self.problem.sectors.terms.keys)
 
     def threads(self) -> Threads | None:
         if not self.engine.has_threads:
@@ -139,17 +141,66 @@ def _stored_labels(labels: Labels, modes: Modes) -> Labels:
 product_for = BY_LAYOUT.keeps(lambda product, *_: product.nbytes)(timed("planning")(Product))
 
 
-# A launcher keeps its product alive. At this share, it leaves its cache about when the product leaves its own.
-@BY_PLACEMENT.keeps(lambda _, product, *rest: product.nbytes * BY_PLACEMENT.most_bytes // BY_LAYOUT.most_bytes)
-def _launcher(product: Product, threads: Threads | None, *vectors: Vector | None) -> tuple[Launcher, Loaded]:
-    """`vectors` are the offsets and the factors of each tensor in turn."""
-    placements = {}
-    for role, offsets, factors in zip(product.roles, vectors[::2], vectors[1::2], strict=True):
-        places, (_, _, conjugate) = product.places[role], product.signatures[role]
-        numbers = None if factors is None else (factors.values.conj() if conjugate else factors.values)[places]
-        placements[role] = Placement(offsets.values[places], numbers)  # type: ignore[union-attr]
-    loaded = product.loaded(threads)
-    return loaded.bind(placements), loaded
+class Bound:
+    """A product for blocks at certain offsets, with certain factors. It holds no data."""
+
+    def __init__(self, equation: SparseEquation, *placed: Placed) -> None:
+        self.product = product_for(equation, *[(form, modes, conjugate) for form, _, modes, _, conjugate in placed])
+        self._placed, self._operand_count = placed, 1 if equation.b is None else 2
+        self._launchers: dict[Threads | None, tuple[Launcher, Loaded]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """It keeps its product alive. At this share, it leaves its cache about when the product leaves its own."""
+        return self.product.nbytes * BY_PLACEMENT.most_bytes // BY_LAYOUT.most_bytes
+
+    def _bind(self, threads: Threads | None) -> tuple[Launcher, Loaded]:
+        product, placements = self.product, {}
+        for role, (_, offsets, _, factors, conjugate) in zip(product.roles, self._placed, strict=True):
+            places = product.places[role]
+            numbers = None if factors is None else (factors.values.conj() if conjugate else factors.values)[places]
+            placements[role] = Placement(offsets.values[places], numbers)
+        loaded = product.loaded(threads)
+        return self._launchers.setdefault(threads, (loaded.bind(placements), loaded))
+
+    def run(
+        self, inputs: Sequence[SparseTensor], result: Storage | Blank, alpha: Any, beta: Any, scratch: Scratch | None
+    ) -> Storage:
+        """As `multiply`, where the result overlaps nothing."""
+        product, addresses = self.product, [0, 0, 0]
+        if isinstance(result, Blank):
+            array = result.allocate()
+            if product.written < result.size:
+                array[...] = 0
+            result = result.holding(array)
+        if not product.written:
+            return result
+        for index, (storage, _, _, _, scale) in enumerate(inputs):
+            scale = -scale if storage.form.negative else scale
+            if index < self._operand_count:
+                addresses[index], alpha = storage.address, alpha * scale
+            else:
+                addresses[2], beta = storage.address, beta * scale
+        threads = product.threads()
+        launch, loaded = self._launchers.get(threads) or self._bind(threads)
+        workspace = _workspace(product, loaded, scratch) if loaded.schedule.workspace_size else None
+        table = *addresses, result.address, 0, 0, 0 if workspace is None else product.library.address(workspace)
+        launch(table, product.as_scalar(alpha), product.as_scalar(beta), product.current_stream())
+        return result
+
+
+_bound = BY_PLACEMENT.keeps(lambda bound, *_: bound.nbytes)(Bound)
+
+
+def bound_for(equation: SparseEquation, inputs: Sequence[SparseTensor], target: Target) -> Bound:
+    placed = [(x.storage.form, x.storage.offsets, x.modes, x.factors, x.conjugate) for x in inputs]
+    return _bound(equation, *placed, (target.storage.form, target.storage.offsets, target.modes, None, False))
+
+
+def _workspace(product: Product, loaded: Loaded, scratch: Scratch | None) -> Array:
+    if scratch:
+        scratch.check(loaded.schedule.workspace_size, product.library)
+    return loaded.new_workspace() if not scratch or scratch.buffer is None else scratch.buffer
 
 
 def multiply(
@@ -166,52 +217,21 @@ def multiply(
     new array has besides those blocks is zero.
     """
     result, modes = target
-    count = 1 if equation.b is None else 2
-    if not isinstance(result, Blank) and _is_overwritten(inputs, count, result, modes):
+    if not isinstance(result, Blank) and is_overwritten(equation, inputs, result, modes):
         library, device, dtype, *_ = form = result.form
         temporary = Target(Blank.of(Packed, library, device, dtype, structure_of(form, modes)))
         inputs = [SparseTensor(multiply(equation, inputs, temporary, alpha, beta, scratch))]
-        return multiply(SparseEquation(equation.d, None, equation.d), inputs, target, 1, 0, scratch)
-
-    signatures, addresses = [], [0, 0, 0]
-    vectors: list[Vector | None] = []
-    for index, (storage, its_modes, factors, conjugate, scale) in enumerate(inputs):
-        signatures.append((storage.form, its_modes, conjugate))
-        vectors += storage.offsets, factors
-        scale = -scale if storage.form.negative else scale
-        if index < count:
-            addresses[index], alpha = storage.address, alpha * scale
-        else:
-            addresses[2], beta = storage.address, beta * scale
-    product = product_for(equation, *signatures, (result.form, modes, False))
-    if product.written:
-        launch, loaded = _launcher(product, product.threads(), *vectors, result.offsets, None)
-
-    if isinstance(result, Blank):
-        array = result.allocate()
-        if product.written < result.size:
-            array[...] = 0
-        result = result.holding(array)
-    if product.written:
-        workspace = _workspace(product, loaded, scratch) if loaded.schedule.workspace_size else None
-        table = *addresses, result.address, 0, 0, 0 if workspace is None else product.library.address(workspace)
-        launch(table, product.as_scalar(alpha), product.as_scalar(beta), product.current_stream())  # type: ignore[arg-type]
-    return result
+        equation, alpha, beta = SparseEquation(equation.d, None, equation.d), 1, 0
+    return bound_for(equation, inputs, target).run(inputs, result, alpha, beta, scratch)
 
 
-def _is_overwritten(inputs: Sequence[SparseTensor], count: int, out: Storage, modes: Modes) -> bool:
+def is_overwritten(equation: SparseEquation, inputs: Sequence[SparseTensor], out: Storage, modes: Modes) -> bool:
     """Whether `out` may cover something that is read, other than C's element for the same place."""
-    for index, (storage, *view, _) in enumerate(inputs):
-        is_out = (storage.address, storage.form, storage.offsets) == (out.address, out.form, out.offsets)
-        if not (index == count and is_out and view == [modes, None, False]) and may_meet(out, storage):
-            return True
-    return False
-
-
-def _workspace(product: Product, loaded: Loaded, scratch: Scratch | None) -> Array:
-    if scratch:
-        scratch.check(loaded.schedule.workspace_size, product.library)
-    return loaded.new_workspace() if not scratch or scratch.buffer is None else scratch.buffer
+    if len(inputs) > (1 if equation.b is None else 2):
+        c, *view, _ = inputs[-1]
+        if (c.address, c.form, c.offsets, *view) == (out.address, out.form, out.offsets, modes, None, False):
+            inputs = inputs[:-1]
+    return any(may_meet(out, tensor.storage) for tensor in inputs)
 
 
 def copy_into(target: Target, tensor: SparseTensor, multiply: Multiply) -> Storage:

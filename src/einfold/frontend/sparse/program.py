@@ -11,7 +11,7 @@ from einfold.core.sparse.structure import Structure
 from einfold.frontend.request import Number
 
 from .overlap import overlapping_block
-from .products import Multiply, Product, Scratch, Signature, copy_into, in_type, product_for
+from .products import Multiply, Product, Scratch, Signature, bound_for, copy_into, in_type, is_overwritten, product_for
 from .storage import Blank, Form, Listed, Packed, Storage, Windows, contiguous_spec, windows_in
 from .views import Modes, SparseTensor, Target
 
@@ -40,6 +40,10 @@ class SparseProgram:
     windows: dict[int, Structure] = field(default_factory=dict)  # the blocks to use of each dense argument
     view: tuple[int, ...] | None = None  # if the call only rearranges its operand, the modes that it gives it
 
+    @property
+    def is_scalar(self) -> bool:
+        return self.view is None and not self.steps[-1].equation.d
+
     def run(
         self,
         arrays: list[SparseTensor | Array],
@@ -51,28 +55,26 @@ class SparseProgram:
         """`arrays` are as `arguments` describes them. The list is used up."""
         if self.view is not None:
             return arrays[0].rearranged(self.view)
-        dtype, last, out = self.dtype, self.steps[-1], len(arrays) - 1
         for number, structure in self.windows.items():
             arrays[number] = SparseTensor(self._wrapped(number, arrays[number], structure))
         for number in self.conjugated:
             arrays[number] = arrays[number].conj()
-        target = _checked_out(arrays[out]) if self.has_out else Target(last.result.storage)  # type: ignore[union-attr]
+        out = arrays[-1]  # if there is one
+        if self.has_out:
+            _check_out(out)
+        target = Target(out.storage, out.modes)
 
         for step in self.steps:
-            inputs = []
+            inputs = [in_type(arrays[number], self.dtype, multiply) for number in step.inputs]
             for number in step.inputs:
-                tensor, arrays[number] = arrays[number], None  # an intermediate is freed once it has been read
-                inputs.append(tensor if tensor.storage.form.dtype is dtype else in_type(tensor, dtype, multiply))
-            scalars = (alpha, beta) if step is last else (1, 0)
+                arrays[number] = None  # an intermediate is freed once it has been read
+            scalars = (alpha, beta) if step is self.steps[-1] else (1, 0)
             arrays.append(SparseTensor(multiply(step.equation, inputs, step.result or target, *scalars, scratch)))
-        result: SparseTensor = arrays[-1]
-        if self.result_dtype is not dtype:
-            result = in_type(result, self.result_dtype, multiply)
-            if self.has_out:
-                copy_into(target, result, multiply)
+        result = in_type(arrays[-1], self.result_dtype, multiply)
         if self.has_out:
-            for array in arrays[out].storage.arrays if self.library.records_writes else ():
-                self.library.mark_written(array)
+            if self.result_dtype is not self.dtype:
+                copy_into(target, result, multiply)
+            out.storage.mark_written()
         return result
 
     def _wrapped(self, number: int, array: Array, structure: Structure) -> Storage:
@@ -108,11 +110,44 @@ class SparseProgram:
         return products
 
 
-def _checked_out(out: SparseTensor) -> Target:
+class OneStep:
+    """What a program comes to in the commonest call: one step, on block-sparse tensors that need no converting.
+
+    It serves tensors that differ from those that it was made for only in their addresses and their scales.
+    """
+
+    def __init__(self, program: SparseProgram, tensors: Sequence[SparseTensor]) -> None:
+        ((self._equation, self._numbers, result),) = program.steps
+        self._blank, self._conjugated = result and result.storage, program.conjugated
+        self.bound = bound_for(self._equation, self._inputs(tensors), result or Target(*tensors[-1][:2]))
+
+    def _inputs(self, tensors: Sequence[SparseTensor]) -> list[SparseTensor]:
+        return [tensors[number].conj() if number in self._conjugated else tensors[number] for number in self._numbers]
+
+    @staticmethod
+    def serves(program: SparseProgram, tensors: Sequence[SparseTensor]) -> bool:
+        types = {program.result_dtype, *(tensor.storage.form.dtype for tensor in tensors)}
+        return len(program.steps) == 1 and types == {program.dtype}
+
+    def run(self, tensors: list[SparseTensor], alpha: Number, beta: Number) -> Storage | None:
+        """None if this `out` needs the whole program."""
+        inputs = self._inputs(tensors)
+        if self._blank:
+            return self.bound.run(inputs, self._blank, alpha, beta, None)
+        out, modes, _, _, scale = tensors[-1]
+        if scale != 1 or is_overwritten(self._equation, inputs, out, modes):
+            return None
+        out.check_writeable()
+        self.bound.run(inputs, out, alpha, beta, None)
+        out.mark_written()
+        return out
+
+
+def _check_out(out: SparseTensor) -> None:
     storage, form = out.storage, out.storage.form
     if not out.is_plain or form.conjugate or form.negative:
         raise ValueError("out is a scaled, conjugated or negated view, which cannot be written to.")
     storage.check_writeable()
-    if isinstance(storage, Listed) and (key := overlapping_block(form, storage.offsets)) is not None:
+    if isinstance(storage, Listed) and (place := overlapping_block(form, storage.offsets)) >= 0:
+        key = tuple(form.layout.structure.keys[place].tolist())
         raise ValueError(f"Block {key} of out overlaps itself or another block.")
-    return Target(storage, out.modes)

@@ -86,6 +86,10 @@ class Storage(ABC):
     def check_writeable(self) -> None:
         self.form.library.check_writeable("out", self.first)
 
+    def mark_written(self) -> None:
+        for array in self.arrays if self.form.library.records_writes else ():
+            self.form.library.mark_written(array)
+
     def has_moved(self) -> bool:
         """Whether an array now has other memory than when it was wrapped."""
         return self.form.library.address(self.first) != self.address
@@ -192,6 +196,7 @@ class Listed(Storage):
             for key, array in zip(self.form.layout.structure.keys.tolist(), self.arrays, strict=True):
                 self.form.library.check_writeable(f"Block {tuple(key)} of out", array)
             self._is_writeable = True
+        super().check_writeable()
 
     def has_moved(self) -> bool:
         shifts = self.form.library.addresses(self.arrays) - self.offsets.values - self.address
