@@ -56,6 +56,8 @@ def test_no_kernel_needs_a_runtime_library(name):
         ("reductions.reduce_terms", dtypes.complex64, True),
         ("reductions.dots", dtypes.complex128),
         ("reductions.compensate", dtypes.complex64),
+        ("sparse_pack.pack", dtypes.complex64, target.tile(dtypes.complex64)[1]),
+        ("sparse_pack.unpack", dtypes.float64),
         ("epilogue.epilogue", dtypes.int32, dtypes.float64, ("c",), "gelu"),
     ]:
         assert not re.search(r"\b(call|bl|blr)q?\s", assembly(generator, target, *parameters))

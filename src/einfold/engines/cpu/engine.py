@@ -58,11 +58,11 @@ class CpuEngine(Engine[Choice, Pass]):
         return SparseTables(*schedule.passes).launcher
 
     @delays_fork
-    def kernels(self, schedule: Schedule[Choice, Pass]) -> Iterable[Hashable]:
+    def kernels(self, schedule: Schedule[Choice, Any]) -> Iterable[Hashable]:
         if schedule.choice.route == "sparse":
-            from .runtime.sparse import all_kernels
+            from .runtime.sparse import sparse_kernels
 
-            return all_kernels(*schedule.passes)
+            return sparse_kernels(*schedule.passes)
         if not isinstance(first := schedule.passes[0], NumPyPass | NativePass):
             from .bind.groups import even_group
 

@@ -9,7 +9,15 @@ from einfold.core.sparse.index_arrays import Ints, starts_of
 from einfold.core.sparse.problem import SparseProblem
 from einfold.engines.cpu.decide.planner import Choice, useful_threads
 from einfold.engines.cpu.decide.sparse_route import Route, route_of
-from einfold.engines.cpu.decide.sparse_tasks import Boxes, N, chunk_count, panels, sectors_as_boxes, tasks_of
+from einfold.engines.cpu.decide.sparse_tasks import (
+    Boxes,
+    N,
+    chunk_count,
+    direct_rows,
+    panels,
+    sectors_as_boxes,
+    tasks_of,
+)
 from einfold.engines.cpu.kernels.sparse_records import Task
 from einfold.engines.cpu.target import LINE_BYTES, Target
 from einfold.engines.protocol import Schedule, Threads
@@ -43,7 +51,7 @@ def bind_sparse(problem: SparseProblem, threads: Threads, target: Target) -> Sch
             f"{name}_chunk": chunk,
         }
     in_workspace, counters_bytes, workspace_size = _workspace(tasks, fields["chunk_bytes"])
-    fields |= in_workspace
+    fields |= in_workspace | {"direct_rows": direct_rows(route, tasks)}
     table = np.stack([fields[name] for name, *_ in Task._fields_])
 
     turns = np.cumsum(route.cycles(tasks.extents)) // _CYCLES_PER_CLAIM

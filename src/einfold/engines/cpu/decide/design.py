@@ -17,6 +17,8 @@ from einfold.engines.cpu.target import LINE_BYTES, Target
 
 FACTORS: tuple[Role, ...] = ("a", "b")
 SCRATCH_BYTES = 14 << 20  # for all of a thread's panels
+# A block-sparse problem's shares of that: for a chunk of A or C, for a task's columns of B, and for its accumulators.
+CHUNK_BYTES, B_PANEL_BYTES, ACCUMULATORS_BYTES = 1 << 20, 2 << 20, 8 << 20
 _MAX_DEPTH, _COLUMNS_BYTES = 512, 20 << 10  # a tile's columns of B must stay in the first-level cache
 _STREAMS = 4  # runs that are written in turn, few enough for the processor to prefetch them all
 CHAINS = 4  # the vectors that a loop nest sums at once, to hide an addition's latency

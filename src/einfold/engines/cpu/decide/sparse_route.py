@@ -1,5 +1,6 @@
 """Picks a block-sparse problem's mainloop, and regroups its modes to suit that."""
 
+from math import prod
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,8 +16,10 @@ SparseMainloop = Literal["tiles", "rows", "terms"]
 
 # In cycles: moving a byte to or from a panel, and how much dearer that is across the vectors.
 _BYTE, _TRANSPOSING = 0.15, 2
-_TASK, _BLOCK, _PRODUCT = 1500, 100, 150
-_SHORT_RUN = 16  # elements of a transposed tile's side
+_TASK, _BLOCK, _PRODUCT, _TILE = 1000, 100, 200, 30
+_UNIT = 0  # a mode of extent 1, for a group that would have none
+_SHORTEST_RUN, _TILE_SIDE = 4, 16  # elements that are worth a vector, and that are enough across a transposed tile
+_NEGLIGIBLE = 8  # a tensor that is this many times smaller than another has no say in the order of the modes
 
 
 class Group(NamedTuple):
@@ -31,7 +34,7 @@ class Tensor(NamedTuple):
     """Its groups are in the order of its panel: along the vectors, across them, and outermost."""
 
     role: str  # in the problem
-    blocks: dict[str, Ints]  # for each group, each piece's share of a block's index in the problem's table
+    shares: dict[str, Ints]  # for each group, each piece's share of a block's index in the problem's table
     strides: dict[str, Ints]
 
 
@@ -68,11 +71,12 @@ def route_of(problem: SparseProblem, target: Target) -> Route:
 
 
 def _cycles_of_tiles(extents: Ints, dtype: DType, target: Target) -> Floats:
-    lanes, (l, m, n, k) = target.lanes(dtype), extents.astype(np.float64)
+    lanes, (height, width), (l, m, n, k) = target.lanes(dtype), target.tile(dtype), extents.astype(np.float64)
     rows = np.ceil(m / lanes) * lanes
     # B's panel does not stay in the core's cache, and a tile of under 8 accumulators waits for its own additions.
     moved, vectors = (rows + 1.5 * n) * k + rows * n, np.maximum(rows / lanes * n * dtype.parts, 8)
-    cycles: Floats = l * (vectors * k / 2 + moved * (_BYTE * dtype.size) + _PRODUCT) + _TASK
+    tile_count = rows * np.maximum(n, width) / (height * lanes * width)
+    cycles: Floats = l * (vectors * k / 2 + tile_count * _TILE + moved * (_BYTE * dtype.size) + _PRODUCT) + _TASK
     return cycles
 
 
@@ -97,7 +101,7 @@ def tiles(problem: SparseProblem, target: Target, *, is_swapped: bool) -> Route:
     none, of_d = np.zeros(count, np.int64), {"m": i * sectors.columns.count[row_sector], "n": j}
     if is_swapped:
         of_d = dict(reversed(of_d.items()))
-    blocks = {
+    shares = {
         "a": {"m": sectors.rows.first_block[row], "k": sectors.terms.in_a, "l": none},
         "b": {"n": sectors.columns.first_block[column], "k": sectors.terms.in_b, "l": none},
         **dict.fromkeys("cd", of_d | {"l": sectors.first_result}),
@@ -105,7 +109,7 @@ def tiles(problem: SparseProblem, target: Target, *, is_swapped: bool) -> Route:
     names = dict(zip("abcdlmnk", "bacdlnmk" if is_swapped else "abcdlmnk", strict=True))
     tensors = {
         names[role]: Tensor(
-            role, *({names[group]: each[group] for group in blocks[role]} for each in (blocks[role], table.strides))
+            role, *({names[group]: each[group] for group in shares[role]} for each in (shares[role], table.strides))
         )
         for role, table in problem.tables.items()
     }
@@ -117,66 +121,78 @@ def loop_nest(problem: SparseProblem, target: Target, mainloop: SparseMainloop |
     sector, at = expand(sectors.rows.count * sectors.columns.count)
     i, j = np.divmod(at, sectors.columns.count[sector])
     pieces = {"l": sector, "m": sectors.rows.first[sector] + i, "n": sectors.columns.first[sector] + j}
-    # All the kept modes, and a last one of extent 1 for a group that would have none.
-    ones = np.ones((len(sector), 1), np.int64)
-    extents = np.hstack([*(problem.extents[group][pieces[group]] for group in "lmn"), ones])
-    kept = {role: _kept_strides(problem, table) for role, table in tables.items()}
-    orders = {role: _by_stride(np.hstack([kept[role], *_summed(table)]), table.sizes) for role, table in tables.items()}
-    sizes = {role: int(table.sizes.sum()) for role, table in tables.items()}
-    by_size = sorted(tables, key=lambda role: (sizes[role], role), reverse=True)
-    count = extents.shape[1]
+    modes = _Modes(problem, pieces)
+    mainloop = mainloop or modes.mainloop(target.lanes(problem.dtype))
+    along, across = modes.split(may_transpose=mainloop == "rows")
 
-    summed_inside = {role for role, order in orders.items() if order and order[0] >= count}
-    if mainloop is None:
-        results, terms = (max(np.average(each, weights=each + 1e-9), 1) for each in _nest_sizes(problem))
-        lanes = target.lanes(problem.dtype)
-        is_along_k = terms >= min(2 * lanes, results) if by_size[0] in summed_inside else results < min(lanes, terms)
-        mainloop = "terms" if is_along_k else "rows"
-    large = [role for role in by_size if 8 * sizes[role] >= sizes[by_size[0]]] if mainloop == "rows" else by_size[:1]
-    along, across = _split_modes([orders[role] for role in large], orders["d"], extents)
-
-    first_term, terms_group = sectors.terms.first[sector], _group(problem.extents["k"], sectors.terms.count)
-    groups = {
-        "l": _group(extents[:, across]),
-        "m": _group(extents[:, along]),
-        "n": _group(ones),
-        "k": terms_group._replace(spans=terms_group.spans[:, sector]),
-    }
-    none, own = np.zeros_like(first_term), np.arange(len(sector))
+    members = {"l": across or [_UNIT], "m": along or [_UNIT], "n": [_UNIT]}
+    groups = {group: _group(modes.extents[:, each]) for group, each in members.items()}
+    terms = _group(problem.extents["k"], sectors.terms.count)
+    groups["k"] = terms._replace(spans=terms.spans[:, sector])
+    none = np.zeros_like(sector)
     shares = {
-        "a": {"m": sectors.rows.first_block[pieces["m"]], "k": sectors.terms.in_a},
-        "b": {"m": sectors.columns.first_block[pieces["n"]], "k": sectors.terms.in_b},
-        **{role: {"m": own, "n": none} for role in "cd"},
+        "a": {"l": none, "m": sectors.rows.first_block[pieces["m"]], "k": sectors.terms.in_a},
+        "b": {"l": none, "m": sectors.columns.first_block[pieces["n"]], "k": sectors.terms.in_b},
+        **{role: {"l": none, "m": np.arange(len(sector)), "n": none} for role in "cd"},
     }
     tensors = {}
     for role, table in tables.items():
-        is_deep = role in summed_inside or across == [count - 1]
+        is_deep = modes.is_summed_inside(role) or not across
         order = "mln" if role in "cd" else "kml" if mainloop == "terms" else "mkl" if is_deep else "mlk"
-        strides = table.strides | {"l": kept[role][:, across], "m": kept[role][:, along], "n": kept[role][:, -1:]}
-        blocks = shares[role] | {"l": none}
-        tensors[role] = Tensor(role, *({group: each[group] for group in order} for each in (blocks, strides)))
+        strides = table.strides | {group: modes.strides[role][:, each] for group, each in members.items()}
+        tensors[role] = Tensor(role, *({group: each[group] for group in order} for each in (shares[role], strides)))
     return Route(mainloop, groups, tensors, problem.dtype, target)
 
 
-def _nest_sizes(problem: SparseProblem) -> tuple[Ints, Ints]:
-    """Of each block of D, and of each piece of K. A zero is added, in case there are none."""
-    return np.append(problem.tables["d"].sizes, 0), np.append(np.diff(problem.starts["k"]), 0)
+class _Modes:
+    """The modes of a loop nest, by number: `_UNIT`, then those of L, M and N, and then those of K."""
+
+    def __init__(self, problem: SparseProblem, pieces: dict[str, Ints]) -> None:
+        """`pieces` are those of each block of D."""
+        self._problem, self._results = problem, problem.tables["d"].sizes
+        kept = [problem.extents[group][pieces[group]] for group in "lmn"]
+        self.extents = np.hstack([np.ones((len(self._results), 1), np.int64), *kept])
+        self.strides = {role: self._all_strides(table) for role, table in problem.tables.items()}
+        self._orders = {role: _by_stride(self.strides[role], table.sizes) for role, table in problem.tables.items()}
+        sizes = {role: int(table.sizes.sum()) for role, table in problem.tables.items()}
+        by_size = sorted(sizes, key=lambda role: (sizes[role], role), reverse=True)  # D wins a tie
+        self._large = [role for role in by_size if _NEGLIGIBLE * sizes[role] >= sizes[by_size[0]]]
+
+    def _all_strides(self, table: Table) -> Ints:
+        none = np.zeros((len(table.sizes), 1), np.int64)
+        lacking = {group: none.repeat(extents.shape[1], axis=1) for group, extents in self._problem.extents.items()}
+        return np.hstack([none, *(table.strides.get(group, lacking[group]) for group in "lmnk")])
+
+    def is_summed_inside(self, role: str) -> bool:
+        return any(mode >= self.extents.shape[1] for mode in self._orders[role][:1])
+
+    def mainloop(self, lanes: int) -> SparseMainloop:
+        """The vectors follow the largest tensor's memory, if there is enough to fill them that way."""
+        pieces = np.diff(self._problem.starts["k"])
+        results, terms = _typical(self._results, self._results), _typical(pieces, pieces)
+        if self.is_summed_inside(self._large[0]):
+            return "terms" if terms >= min(2 * lanes, results) else "rows"
+        return "terms" if results < min(lanes, terms) else "rows"
+
+    def split(self, *, may_transpose: bool) -> tuple[list[int], list[int]]:
+        """The kept modes along the vectors, and those across them: any that a large tensor has further inside."""
+        moving = np.flatnonzero((self.extents != 1).any(axis=0)).tolist()
+        ordered = dict.fromkeys([*self._orders[self._large[0]], *self._orders["d"], *moving])
+        extents = {mode: _typical(self.extents[:, mode], self._results) for mode in ordered if mode in moving}
+        if not (may_transpose and extents):
+            return [*extents], []
+        first = next((mode for mode in extents if extents[mode] >= _SHORTEST_RUN), next(iter(extents)))
+        across: list[int] = []
+        for role in self._large:
+            for mode in self._orders[role]:
+                if mode == first or mode not in extents or prod(map(extents.__getitem__, across)) >= _TILE_SIDE:
+                    break
+                across += [mode] * (mode not in across)
+        return [first, *(mode for mode in extents if mode != first and mode not in across)], across
 
 
-def _split_modes(orders: list[list[int]], of_d: list[int], extents: Ints) -> tuple[list[int], list[int]]:
-    """The modes along the vectors, which follow the first order, and those across them, where another order differs."""
-    last = extents.shape[1] - 1
-    moving = np.flatnonzero((extents != 1).any(axis=0)).tolist()
-    along = [mode for mode in dict.fromkeys([*orders[0], *of_d, *moving]) if mode < last]
-    across: list[int] = []
-    for order in orders[1:]:
-        for mode in order:
-            if mode >= last or mode in along[:1] or extents[:, across].prod(axis=1).max(initial=0) >= _SHORT_RUN:
-                break
-            across.append(mode)
-        if across:
-            break
-    return [mode for mode in along if mode not in across] or [last], across or [last]
+def _typical(values: Ints, weights: Ints) -> float:
+    return max(float((values * weights.astype(np.float64)).sum() / max(weights.sum(), 1)), 1)
 
 
 def _group(extents: Ints, counts: Ints | None = None) -> Group:
@@ -184,17 +200,6 @@ def _group(extents: Ints, counts: Ints | None = None) -> Group:
     starts = starts_of(extents.prod(axis=1))
     edges = starts if counts is None else starts[starts_of(counts)]
     return Group(extents, starts, np.stack([edges[:-1], edges[1:]]))
-
-
-def _kept_strides(problem: SparseProblem, table: Table) -> Ints:
-    def zeros(modes: int) -> Ints:
-        return np.zeros((len(table.sizes), modes), np.int64)
-
-    return np.hstack([*(table.strides.get(group, zeros(problem.extents[group].shape[1])) for group in "lmn"), zeros(1)])
-
-
-def _summed(table: Table) -> list[Ints]:
-    return [table.strides["k"]] if "k" in table.strides else []
 
 
 def _by_stride(strides: Ints, sizes: Ints) -> list[int]:

@@ -9,20 +9,19 @@ import numpy as np
 
 from einfold.core.sparse.index_arrays import Ints, expand
 
-from .design import CHAINS, STEPS_PER_COMPENSATION, padded, tile_depth
+from .design import ACCUMULATORS_BYTES, B_PANEL_BYTES, CHAINS, STEPS_PER_COMPENSATION, padded, tile_depth
 from .sparse_route import Floats, Route
 
 L, M, N, K = range(4)
-# Of a thread's scratch memory. A long sum leaves half of the accumulators' to its totals.
-CHUNK_BYTES, COLUMNS_BYTES, ACCUMULATORS_BYTES = 1 << 20, 2 << 20, 8 << 20
 _LONGEST_CHUNK, _MOST_COLUMNS = 1024, 4096
 _RESULTS_BYTES, _LEAST_COLUMNS = 64 << 10, 24  # of a chunk of D, which waits in the cache to be unpacked
-_NEST_BYTES, _NEST_SIDE = 32 << 10, 64  # of a loop nest's panel
-_LEAST_AREA = 128 * 128  # of a task's result. A smaller one would be mostly packing, so K is split instead.
-_MOST_SLICES = 64
-# A task takes at most this share of a thread's part of the work that is left. The last ones take the second share of
-# a thread's part of all the work, if that is enough cycles.
-_SHARE, _LAST_SHARE, _LEAST_CYCLES = 1 / 2, 1 / 10, 40_000
+_NEST_BYTES, _NEST_SIDE = 32 << 10, 32  # of a loop nest's panel
+# A slice of a product is a few times as deep as its result is wide, and deeper the more slices there are.
+_DEPTH_PER_SIDE, _DEPTH_PER_SLICE, _LONGEST_SIDE, _MOST_SLICES = 4, 128, 224, 64
+_DIRECT_VECTORS, _DIRECT_RESULTS = 6, 1200  # that a run of D must have, to be written directly
+# A task takes at most _SHARE of a thread's part of the work that is left. But none is cut finer than _LAST_SHARE of a
+# thread's part of all the work, or than _LEAST_CYCLES.
+_SHARE, _LAST_SHARE, _LEAST_CYCLES = 0.8, 0.1, 40_000
 
 
 class Boxes(NamedTuple):
@@ -83,6 +82,16 @@ def panels(route: Route, chunks: Ints, columns: Ints) -> dict[str, Ints]:
     return a | {"b_n": none, "b_k": none, "b_l": none, "d_m": vector, "d_n": none, "d_l": line, "chunk_bytes": results}
 
 
+def direct_rows(route: Route, tasks: Boxes) -> Ints:
+    """The shortest run of rows that repays being a chunk of its own, so that its tiles can go straight to D."""
+    never = np.full_like(tasks.slices, np.iinfo(np.int64).max)
+    if route.mainloop != "tiles" or not np.isin(route.tensors["d"].strides["m"][:, 0], (0, 1)).all():
+        return never
+    is_one_step = (tasks.slices == 1) & (tasks.extents[K] <= tasks.chunks[K]) & (tasks.chunks[L] == 1)
+    rows = np.maximum(_DIRECT_VECTORS * route.target.lanes(route.dtype), _DIRECT_RESULTS // tasks.extents[N])
+    return np.where(is_one_step, rows, never)
+
+
 def chunk_count(boxes: Boxes) -> Ints:
     """Of each box's result."""
     count: Ints = _ceil_div(boxes.extents[:K], boxes.chunks[:K]).prod(axis=0)
@@ -102,9 +111,8 @@ def _chunks_of_tiles(route: Route, extents: Ints) -> Ints:
     chunks[K] = _even(extents[K], tile_depth(route.dtype, route.target), 1)
     rows = route.target.cache_bytes // 2 // size // (chunks[K] + 2 * _LEAST_COLUMNS)
     chunks[M] = _even(extents[M], np.minimum(rows, _LONGEST_CHUNK), multiples[M])
-    chunks[N] = _even(
-        extents[N], np.clip(_RESULTS_BYTES // size // chunks[M], _LEAST_COLUMNS, _LONGEST_CHUNK), multiples[N]
-    )
+    columns = np.clip(_RESULTS_BYTES // size // chunks[M], _LEAST_COLUMNS, _LONGEST_CHUNK)
+    chunks[N] = _even(extents[N], np.minimum(columns, B_PANEL_BYTES // 2 // size // chunks[K]), multiples[N])
     if (extents[L] > 1).any():
         layer = panels(route, chunks, extents[N])
         layers = route.target.cache_bytes // 4 // (layer["a_l"] + layer["b_l"] + layer["d_l"])
@@ -127,15 +135,14 @@ def _chunks_of_nest(route: Route, extents: Ints) -> Ints:
 
 def _largest_task(route: Route, sectors: Boxes) -> Ints:
     """Its columns of B must fit in their panel. If its sum takes several steps, so must all of its accumulators."""
-    extents, chunks = sectors.extents, sectors.chunks
-    one, counts = panels(route, chunks, chunks[N]), np.maximum(_ceil_div(extents, chunks), 1)
-    room = (
-        np.where(counts[K] > STEPS_PER_COMPENSATION, ACCUMULATORS_BYTES // 2, ACCUMULATORS_BYTES) // one["chunk_bytes"]
-    )
-    room = np.where(counts[K] > 1, room, counts[:K].prod(axis=0))
+    chunks, counts = sectors.chunks, np.maximum(_ceil_div(sectors.extents, sectors.chunks), 1)
+    one, keeps_all = panels(route, chunks, chunks[N]), counts[K] > 1
+    nbytes = np.where(counts[K] > STEPS_PER_COMPENSATION, ACCUMULATORS_BYTES // 2, ACCUMULATORS_BYTES)
+    # All of these count chunks.
+    room = np.where(keeps_all, nbytes // one["chunk_bytes"], counts[:K].prod(axis=0))
     square = np.maximum(np.sqrt(room * chunks[M] / chunks[N]).astype(np.int64), room // counts[M])
-    in_panel = np.minimum(COLUMNS_BYTES // np.maximum(chunks[L] * one["b_l"], 1), _MOST_COLUMNS // chunks[N])
-    counts[N] = _even(counts[N], np.minimum(np.where(counts[K] > 1, np.minimum(square, room), room), in_panel), 1)
+    in_panel = np.minimum(B_PANEL_BYTES // np.maximum(chunks[L] * one["b_l"], 1), _MOST_COLUMNS // chunks[N])
+    counts[N] = _even(counts[N], np.minimum(np.minimum(square, room), in_panel), 1)
     counts[M] = np.minimum(counts[M], room // counts[N])
     counts[L] = np.minimum(counts[L], room // (counts[M] * counts[N]))
     return counts * chunks
@@ -147,15 +154,26 @@ def _counts(route: Route, boxes: Boxes, parts: Floats, *, splits_k: bool) -> Int
     counts, wanted = np.ones_like(extents), np.ceil(parts).astype(np.int64)
     counts[L] = np.minimum(wanted, _ceil_div(extents[L], boxes.chunks[L]))
     wanted = _ceil_div(wanted, counts[L])
-    steps = np.clip(_ceil_div(extents[K], boxes.chunks[K]), 1, _MOST_SLICES)
-    area = _LEAST_AREA if route.mainloop == "tiles" else boxes.chunks[M] if route.mainloop == "rows" else 1
-    slices = np.minimum(_ceil_div(wanted, np.maximum(extents[M] * extents[N] // area, 1)), steps)
+    slices = _slices(route, boxes, wanted)
     wanted = _ceil_div(wanted, slices)
     counts[N] = np.clip(np.rint(np.sqrt(wanted * extents[N] / extents[M])), 1, np.minimum(wanted, most[N]))
     counts[M] = np.minimum(_ceil_div(wanted, counts[N]), most[M])
     if splits_k:
         counts[K] = slices
     return counts
+
+
+def _slices(route: Route, boxes: Boxes, parts: Ints) -> Ints:
+    """Small results are mostly packing, and short slices mostly adding up, which one thread does alone."""
+    results, depth = boxes.extents[M] * boxes.extents[N], boxes.extents[K]
+    most = np.minimum(_ceil_div(depth, boxes.chunks[K]), _MOST_SLICES)
+    if route.mainloop == "tiles":
+        side = np.minimum(np.cbrt(results / parts * depth / _DEPTH_PER_SIDE).astype(np.int64) + 1, _LONGEST_SIDE)
+        area, most = side * side, np.minimum(most, np.sqrt(depth / _DEPTH_PER_SLICE).astype(np.int64))
+    else:
+        area = boxes.chunks[M]
+    slices: Ints = np.maximum(np.minimum(parts // np.maximum(results // area, 1), most), 1)
+    return slices
 
 
 def _cut(route: Route, boxes: Boxes, counts: Ints) -> Boxes:
@@ -176,8 +194,9 @@ def _cut(route: Route, boxes: Boxes, counts: Ints) -> Boxes:
 
 def _even(extents: Ints, limit: Ints | int, multiple: Ints | int) -> Ints:
     """The shortest length that covers an extent in as few parts as the limit does, once that is a multiple too."""
-    extents, limit = np.maximum(extents, 1), np.maximum(limit // multiple, 1) * multiple
-    return _round_up(_ceil_div(extents, _ceil_div(extents, limit)), multiple)
+    extents = np.maximum(extents, 1)
+    longest = np.maximum(np.asarray(limit // multiple, np.int64), 1) * multiple
+    return _round_up(_ceil_div(extents, _ceil_div(extents, longest)), multiple)
 
 
 def _ceil_div(a: Ints, b: Ints | int) -> Ints:

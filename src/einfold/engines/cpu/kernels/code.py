@@ -155,7 +155,8 @@ class Record:
 
     def part(self, field: str) -> "Record":
         """A field that is itself a structure."""
-        return Record(next(type_ for name, type_, *_ in self._structure._fields_ if name == field), self.at(field))
+        types: dict[str, Any] = {name: type_ for name, type_, *_ in self._structure._fields_}
+        return Record(types[field], self.at(field))
 
     def at(self, field: str) -> Value:
         offset: int = getattr(self._structure, field).offset

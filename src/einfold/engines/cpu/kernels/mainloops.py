@@ -49,6 +49,11 @@ def multiply(module: Any, target: Target, dtype: DType, is_thin: bool) -> None:
     code.leave()
 
 
+def fetches_of_a(target: Target) -> int:
+    """How many lines the micro-kernel can fetch from A's list for each one from B's."""
+    return 3 if target.vector_bytes == 64 else 1
+
+
 class _Lookahead:
     """Fetches the cache lines of an operand's next block, spread evenly over this block's arithmetic."""
 
@@ -75,7 +80,7 @@ class _Tiles:
         self._unrolled = 1 if target.is_arm else 4  # on NEON, LLVM would spill
         groups = (block.columns + self._width - 1) // self._width
         turns = self._vector_count // self._height * groups * (self._depth // self._unrolled) * block.batch
-        of_a = 3 if target.vector_bytes == 64 else 1
+        of_a = fetches_of_a(target)
         self._lookaheads = [_Lookahead(step.next_a, nest.a_lines, nest.a_line_count, turns * of_a)] * of_a
         self._lookaheads.append(_Lookahead(step.next_b, nest.b_lines, nest.b_line_count, turns))
 

@@ -46,7 +46,8 @@ class _Mover:
         for run in runs_of(self.across):
             origin, places, count = self.block + run.offset, place + run.index * self.step, run.count
             whole = self.stride.equals(self.dtype.size).select(count - count % piece, 0)
-            loops = [(0, whole, piece), (whole, count, 1)] if piece > 1 else [(0, count, 1)]
+            zero = count.like(0)
+            loops = [(zero, whole, piece), (whole, count, 1)] if piece > 1 else [(zero, count, 1)]
             for begin, end, vectors in loops:
                 for index in code.range(begin, end, vectors):
                     at = origin + index * (self.stride if vectors == 1 else self.dtype.size)
@@ -58,7 +59,10 @@ def runs_of(runs: Record) -> Iterator[Record]:
 
 
 def pack(module: Any, target: Target, dtype: DType, lanes: int) -> None:
-    """It conjugates, and applies the factor. The lanes before a block's first are kept, and those after its last lost."""
+    """It conjugates, and applies the factor.
+
+    It keeps the lanes before a block's first but not those after its last, so blocks must be packed in order.
+    """
     mover = _Mover(module, dtype, lanes)
     code, vector, pitch = mover.code, mover.vector, mover.pitch
     factor = broadcast(mover.move.factor, dtype, lanes)
@@ -87,9 +91,7 @@ def pack(module: Any, target: Target, dtype: DType, lanes: int) -> None:
                 with code.when(end > tail.at_least(head)):
                     put(load(address + tail * stride, in_tail), place.value)
 
-    def gather(first: Value) -> None:
-        kept = mover.first_lanes(mover.along.start - first)
-
+    def gather(first: Value, kept: Value | None = None) -> None:
         def move(addresses: list[Value], places: list[Value]) -> None:
             side = len(places)
             rows = [concatenate([at.load(vector_type(dtype, side)) for at in addresses[i::side]]) for i in range(side)]
@@ -104,7 +106,10 @@ def pack(module: Any, target: Target, dtype: DType, lanes: int) -> None:
     with code.when(mover.along.stride.equals(0)):
         by_runs(0, lambda at, _: broadcast(at, dtype, lanes))
         code.leave()
-    for first in code.range(mover.along.start - mover.along.start % lanes, mover.along.end, lanes):
+    start, skipped = mover.along.start, mover.along.start % lanes
+    with code.when(skipped.differs(0)):
+        gather(start - skipped, mover.first_lanes(skipped))
+    for first in code.range(start + (lanes - skipped) % lanes, mover.along.end, lanes):
         gather(first)
     code.leave()
 

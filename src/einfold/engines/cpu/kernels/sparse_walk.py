@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator
 from ctypes import sizeof
+from enum import IntEnum
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
+
+from einfold.engines.cpu.target import LINE_BYTES
 
 from .code import Code, Record, Value, Variable
 from .sparse_pack import runs_of
-from .sparse_records import LONGEST_SPAN, Axis, Contraction, Frame, Group, Run, Runs, Span, Tensor
+from .sparse_records import MOST_LINES, Axis, Contraction, Frame, Group, Run, Runs, Scratch, Span, Tensor
 
-# In a thread's tables: the runs of three axes, and a Move's offsets. The extra lines put them in different cache sets.
-_TABLE_BYTES = LONGEST_SPAN * sizeof(Run) + 640
-WALK_BYTES = 4 * _TABLE_BYTES
+
+class Action(IntEnum):
+    MOVE = 0
+    LIST_LINES = 1  # add the cache lines to the frame's list
+    LIST_COLUMNS = 2  # of a chunk whose rows are one run: write each column's address to a table, in place of a panel
 
 
 class _Overlap(NamedTuple):
@@ -39,8 +46,8 @@ class _Axis:
                 position.value = end
             piece.value += 1
 
-    def block(self, overlap: _Overlap) -> Value:
-        return (self._axis.blocks + 8 * overlap.piece).load()
+    def share(self, overlap: _Overlap) -> Value:
+        return (self._axis.shares + 8 * overlap.piece).load()
 
     def list_runs(self, runs: Record, overlap: _Overlap, block: Value, unit: Value) -> None:
         modes = self._group.modes
@@ -49,49 +56,73 @@ class _Axis:
 
 
 def walk(module: Any) -> None:
-    """walk(job, contraction, frame, tensor, panel)"""
+    """walk(job, contraction, frame, tensor, action, panel), over the frame's spans."""
     _list_runs(module)
-    code = Code(module, "walk", 5)
-    job, *addresses, panel = code.arguments
+    code = Code(module, "walk", 6)
+    job, *addresses, action, panel = code.arguments
     contraction, frame, tensor = map(Record, (Contraction, Frame, Tensor), addresses)
-    move, size, origin = frame.part("move"), contraction.element_bytes, (job + tensor.in_job).load()
+    move, size, scratch = frame.part("move"), contraction.element_bytes, Record(Scratch, frame.address)
     axes = [_Axis(contraction, frame, tensor.axes + index * sizeof(Axis)) for index in range(3)]
-    runs, tables = (
-        [move.part("along"), move.part("across"), frame.part("outer")],
-        frame.address + contraction.panel_tables,
-    )
-    for index, each in enumerate(runs):
-        each.update(first=tables + index * _TABLE_BYTES)
-    move.update(offsets=tables + 3 * _TABLE_BYTES, pitch=axes[0].step, step=axes[1].step, conjugates=tensor.conjugates)
+    along, across, outer = runs = move.part("along"), move.part("across"), frame.part("outer")
+    for name, each in zip(("along", "across", "outer"), runs, strict=True):
+        each.update(first=scratch.at(f"{name}_runs"))
+    move.update(offsets=scratch.at("offsets"), pitch=axes[0].step, step=axes[1].step, conjugates=tensor.conjugates)
+    origin, is_read = (job + tensor.in_job).load(), tensor.address.differs(contraction.at("d"))
 
-    for outer in axes[2].overlaps():
-        for across in axes[1].overlaps():
-            for along in axes[0].overlaps():
-                block = axes[0].block(along) + axes[1].block(across) + axes[2].block(outer)
-                for axis, each, overlap in zip(axes, runs, (along, across, outer), strict=True):
-                    axis.list_runs(each, overlap, block, size)
-                is_broadcast = runs[0].stride.equals(0) & tensor.move.differs(contraction.part("d").move)
-                with code.when(runs[0].stride.differs(size) & is_broadcast.equals(0)):
-                    _list_offsets(runs[0], move.offsets)
-                placed, address = (tensor.blocks + 8 * block).load(), Variable(contraction.zero)
-                move.update(factor=contraction.ones)
-                with code.when(placed > -1):
-                    address.value = origin + (tensor.offsets + 8 * placed).load()
-                    with code.when(tensor.factors.differs(0)):
-                        move.update(factor=tensor.factors + placed * size)
-                for run in runs_of(runs[2]):
-                    for index in code.range(0, run.count):
-                        layer = address.value + run.offset + index * runs[2].stride
-                        code.call(tensor.move, move.address, layer, panel + (run.index + index) * axes[2].step)
+    for overlaps in ((x, y, z) for z in axes[2].overlaps() for y in axes[1].overlaps() for x in axes[0].overlaps()):
+        block = reduce(add, map(_Axis.share, axes, overlaps))
+        for axis, each, overlap in zip(axes, runs, overlaps, strict=True):
+            axis.list_runs(each, overlap, block, size)
+        is_in_vectors = along.stride.equals(size) | along.stride.equals(0) & is_read
+        with code.when(action.equals(int(Action.MOVE)) & is_in_vectors.equals(0)):
+            _list_addresses(along, size.like(0), move.offsets)
+        placed, address = (tensor.blocks + 8 * block).load(), Variable(contraction.zero)
+        move.update(factor=contraction.ones)
+        with code.when(placed > -1):
+            address.value = origin + (tensor.offsets + 8 * placed).load()
+            with code.when(tensor.factors.differs(0)):
+                move.update(factor=tensor.factors + placed * size)
+        for layer, index in _elements(outer, address.value):
+            for case in code.switch(action, list(Action)):
+                if case == Action.MOVE:
+                    code.call(tensor.move, move.address, layer, panel + index * axes[2].step)
+                elif case == Action.LIST_LINES:
+                    _list_lines(frame, along, across, layer, size)
+                else:
+                    _list_addresses(across, layer + Record(Run, along.first).offset, panel)
     code.leave()
 
 
-def _list_offsets(runs: Record, table: Value) -> None:
+def _elements(runs: Record, origin: Value) -> Iterator[tuple[Value, Value]]:
+    """Each one's address, and its index in the panel."""
     stride = runs.stride
     for run in runs_of(runs):
-        entries, offset = table + 8 * run.index, run.offset
-        for index in table.code.range(0, run.count):
-            (entries + 8 * index).store(offset + index * stride)
+        start, first = origin + run.offset, run.index
+        for index in origin.code.range(0, run.count):
+            yield start + index * stride, first + index
+
+
+def _list_addresses(runs: Record, origin: Value, table: Value) -> None:
+    for address, index in _elements(runs, origin):
+        (table + 8 * index).store(address)
+
+
+def _list_lines(frame: Record, along: Record, across: Record, origin: Value, size: Value) -> None:
+    """Those of a matrix that is contiguous along either axis, in the order in which it will be moved."""
+    code, is_along = origin.code, along.stride.equals(size)
+    inner, outer = (Record(Runs, is_along.select(x.address, y.address)) for x, y in ((along, across), (across, along)))
+    entry, limit = Variable(frame.lines_end), Record(Scratch, frame.address).at("lines") + 8 * MOST_LINES
+    with code.when(inner.stride.equals(size)):
+        for run in runs_of(inner):
+            nbytes = run.count * size
+            for start, _ in _elements(outer, origin + run.offset):
+                with code.when(entry.value > limit):
+                    frame.update(lines_end=entry.value)
+                    code.leave()
+                for line in code.range(start & -LINE_BYTES, start + nbytes, LINE_BYTES):
+                    entry.value.store(line)
+                    entry.value += 8
+    frame.update(lines_end=entry.value)
 
 
 def _list_runs(module: Any) -> None:

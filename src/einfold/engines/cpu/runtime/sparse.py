@@ -1,8 +1,8 @@
 """Loads a block-sparse pass, and runs it on the pool of threads. Importing this module loads LLVM."""
 
 import ctypes
-from functools import lru_cache
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,7 @@ from einfold.core.interop import numpy_dtype
 from einfold.core.sparse.index_arrays import Ints
 from einfold.core.sparse.problem import Placements
 from einfold.engines.cpu.bind.sparse import SparsePass
-from einfold.engines.cpu.decide.sparse_route import SparseMainloop
-from einfold.engines.cpu.decide.sparse_tasks import ACCUMULATORS_BYTES, CHUNK_BYTES, COLUMNS_BYTES
+from einfold.engines.cpu.decide.sparse_route import Route, SparseMainloop
 from einfold.engines.cpu.kernels.records import Job, Nest
 from einfold.engines.cpu.kernels.sparse_records import GROUPS, Contraction, Task, Tensor
 from einfold.engines.cpu.target import HUGE_PAGE_BYTES, Target, host
@@ -22,52 +21,51 @@ from einfold.engines.protocol import Addresses
 from .jit import Kernel, kernel_address
 from .launcher import shared_pool
 
-_FRAME_BYTES = 4096
-_PANEL_BYTES = {
-    "tables": (1 << 20) - _FRAME_BYTES,
-    "a": CHUNK_BYTES,
-    "c": CHUNK_BYTES,
-    "b": COLUMNS_BYTES,
-    "accumulators": ACCUMULATORS_BYTES // 2,
-    "totals": ACCUMULATORS_BYTES // 2,
-}
-_PANELS = {
-    f"panel_{name}": _FRAME_BYTES + sum([*_PANEL_BYTES.values()][:index]) for index, name in enumerate(_PANEL_BYTES)
-}
+_UNFETCHED_CACHES = 2  # a tensor that fills no more of the cores' caches is not worth fetching ahead
 
 
-def _kernels(mainloop: SparseMainloop, dtype: DType, target: Target, roles: frozenset[str]) -> dict[str, Kernel]:
-    lanes, has_tiles = target.lanes(dtype), mainloop == "tiles"
+class _Kind(NamedTuple):
+    """What a pass's kernels depend on."""
+
+    mainloop: SparseMainloop
+    dtype: DType
+    target: Target
+    roles: frozenset[str]
+
+    @classmethod
+    def of(cls, route: Route) -> "_Kind":
+        return cls(route.mainloop, route.dtype, route.target, frozenset(route.tensors))
+
+
+def sparse_kernels(only: SparsePass) -> tuple[Kernel, ...]:
+    return tuple(dict.fromkeys([*_kernels(_Kind.of(only.route)).values(), _scheduler()]))
+
+
+def _scheduler() -> Kernel:
+    return Kernel("scheduler.scheduler", host())
+
+
+def _kernels(kind: _Kind) -> dict[str, Kernel]:
+    """By their fields in a `Contraction`, or by the tensor that they move."""
+    mainloop, dtype, target, roles = kind
     kernels = {
         "work": Kernel("sparse_loops.loops", host()),
-        "compute": Kernel("mainloops.multiply", target, (dtype, False))
-        if has_tiles
-        else Kernel(f"reductions.reduce_{mainloop}", target, (dtype, "b" in roles)),
         "compensate": Kernel("reductions.compensate", target, (dtype,)),
         "epilogue": Kernel("epilogue.epilogue", target, (dtype, dtype, ("c",) * ("c" in roles), None)),
         "add": Kernel("epilogue.epilogue", target, (dtype, dtype, ("c",), None)),
-        "d": Kernel("sparse_pack.unpack", target, (dtype,)),
+        **dict.fromkeys(sorted(roles), Kernel("sparse_pack.pack", target, (dtype, target.lanes(dtype)))),
     }
-    for role in sorted(roles - {"d"}):
-        width = target.tile(dtype)[1] if has_tiles and role == "b" else lanes
-        kernels[role] = Kernel("sparse_pack.pack", target, (dtype, width))
-    return kernels
+    kernels["d"] = Kernel("sparse_pack.unpack", target, (dtype,))
+    if mainloop == "tiles":
+        kernels["b"] = Kernel("sparse_pack.pack", target, (dtype, target.tile(dtype)[1]))
+        return kernels | {"compute": Kernel("mainloops.multiply", target, (dtype, False))}
+    return kernels | {"compute": Kernel(f"reductions.reduce_{mainloop}", target, (dtype, "b" in roles))}
 
 
-def _kind(only: SparsePass) -> tuple[SparseMainloop, DType, Target, frozenset[str]]:
-    return only.route.mainloop, only.route.dtype, only.route.target, frozenset(only.route.tensors)
-
-
-def all_kernels(only: SparsePass) -> tuple[Kernel, ...]:
-    return tuple(dict.fromkeys([*_kernels(*_kind(only)).values(), Kernel("scheduler.scheduler", host())]))
-
-
-@lru_cache(256)
-def _kernel_addresses(*kind: Any) -> dict[str, int]:
-    addresses = {name: kernel_address(kernel) for name, kernel in _kernels(*kind).items()}
-    return addresses | {
-        name: kernel_address(Kernel("scheduler.scheduler", host()), name) for name in ("recruit", "poll")
-    }
+@cache
+def _kernel_addresses(kind: _Kind) -> dict[str, int]:
+    addresses = {name: kernel_address(kernel) for name, kernel in _kernels(kind).items()}
+    return addresses | {name: kernel_address(_scheduler(), name) for name in ("recruit", "poll")}
 
 
 class _Memory:
@@ -86,39 +84,45 @@ class SparseTables:
     """Owns all of a `Contraction` that does not depend on where the blocks are."""
 
     def __init__(self, only: SparsePass) -> None:
-        problem, route, kernels = only.problem, only.route, _kernel_addresses(*_kind(only))
-        self.only, self._memory, self.scalar = only, _Memory(), numpy_dtype(route.dtype)
-        address, size, has_tiles = self._memory.address, route.dtype.size, route.mainloop == "tiles"
-        groups = [
-            (address(each.starts), address(each.extents), each.extents.shape[1]) for each in route.groups.values()
-        ]
+        route, kernels = only.route, _kernel_addresses(_Kind.of(only.route))
+        self.only, self.scalar, self.touched = only, numpy_dtype(route.dtype), _bytes_to_touch(only)
+        self._memory = _Memory()
+        address = self._memory.address
+        lanes, (height, width) = route.target.lanes(route.dtype), route.target.tile(route.dtype)
+        groups = [(address(starts), address(extents), extents.shape[1]) for extents, starts, _ in route.groups.values()]
         self.record = Contraction(
             Nest(**{name: kernels[name] for name in ("work", "compute", "compensate", "epilogue")}),
             *(address(groups), address(only.tasks), only.tasks.shape[1], address(only.claims), len(only.claims) - 1),
-            has_tiles=has_tiles,
+            has_tiles=route.mainloop == "tiles",
             may_copy=route.mainloop == "rows" and "b" not in route.tensors,
-            element_bytes=size,
-            lanes=route.target.lanes(route.dtype),
-            width=route.target.tile(route.dtype)[1],
+            element_bytes=route.dtype.size,
+            lanes=lanes,
+            tile_rows=height * lanes,
+            width=width,
             ones=address([1, 1], self.scalar),
-            zero=address([0, 0]),
+            zero=address([0], self.scalar),
             **{name: kernels[name] for name in ("add", "recruit", "poll")},
-            **_PANELS,
+            **{name: self._tensor(name, kernels[name]) for name in route.tensors},
         )
-        for name, tensor in route.tensors.items():
-            panel, axes = "d" if name == "c" else "a" if name == "b" and not has_tiles else name, []
-            for group, blocks in tensor.blocks.items():
-                in_panel = getattr(Task, f"{panel}_{group}").offset
-                axes.append((GROUPS.index(group), in_panel, address(blocks), address(tensor.strides[group] * size)))
-            in_job, blocks = getattr(Job, tensor.role).offset, problem.tables[tensor.role].blocks
-            record = Tensor(kernels[name], in_job, address(axes), address(blocks))
-            record.conjugates = tensor.role in problem.conjugated
-            setattr(self.record, name, record)
-        self.touched = _bytes_to_touch(only)
         shared_pool()
 
     def launcher(self, placements: Placements) -> "SparseLauncher":
         return SparseLauncher(self, placements)
+
+    def _tensor(self, name: str, move: int) -> Tensor:
+        """C's panel is laid out as D's, and in a loop nest B's is as A's."""
+        problem, route, address = self.only.problem, self.only.route, self._memory.address
+        (role, shares, strides), size = route.tensors[name], route.dtype.size
+        panel, axes = {"b": "b" if route.mainloop == "tiles" else "a", "c": "d"}.get(name, name), []
+        for group, share in shares.items():
+            in_panel = getattr(Task, f"{panel}_{group}").offset
+            axes.append((GROUPS.index(group), in_panel, address(share), address(strides[group] * size)))
+        table = problem.tables[role]
+        return Tensor(
+            *(move, getattr(Job, role).offset, address(axes), address(table.blocks)),
+            conjugates=role in problem.conjugated,
+            is_fetched=int(table.sizes.sum()) * size > _UNFETCHED_CACHES * route.target.cache_bytes,
+        )
 
 
 class SparseLauncher:
