@@ -194,9 +194,9 @@ def _cut(route: Route, boxes: Boxes, counts: Ints) -> Boxes:
 
 def _even(extents: Ints, limit: Ints | int, multiple: Ints | int) -> Ints:
     """The shortest length that covers an extent in as few parts as the limit does, once that is a multiple too."""
-    extents = np.maximum(extents, 1)
-    longest = np.maximum(np.asarray(limit // multiple, np.int64), 1) * multiple
-    return _round_up(_ceil_div(extents, _ceil_div(extents, longest)), multiple)
+    multiples = _ceil_div(np.maximum(extents, 1), multiple)
+    parts = _ceil_div(multiples, np.maximum(limit // multiple, 1))
+    return _ceil_div(multiples, parts) * multiple
 
 
 def _ceil_div(a: Ints, b: Ints | int) -> Ints:
