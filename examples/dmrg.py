@@ -36,9 +36,8 @@ def neel_state(sites):
         return tuple(int(n == ups) for n in range(sites // 2 + 1))
 
     def one_element(left, middle, right, sections):
-        return Blocks.from_blocks(
-            {(left, middle, right): torch.ones(1, 1, 1, **REAL)}, [bond(left), sections, bond(right)]
-        )
+        block = torch.ones(1, 1, 1, **REAL)
+        return Blocks.from_blocks({(left, middle, right): block}, [bond(left), sections, bond(right)])
 
     state = [one_element(i // 2, i % 2, (i + 1) // 2, SPIN) for i in range(sites)]
     return state, one_element(0, 0, 0, OPERATOR_BOND), one_element(sites // 2, 4, sites // 2, OPERATOR_BOND)
@@ -47,11 +46,10 @@ def neel_state(sites):
 def joined(first, second):
     """Two sites as one tensor. It has every block that the charge allows, so that the state can spread into them."""
     left, right = first.sections[0], second.sections[-1]
-    allowed = [(a, s, t, a + s + t) for a, s, t in product(range(len(left)), (0, 1), (0, 1)) if a + s + t < len(right)]
-    blocks = {
-        (a, s, t, b): torch.empty(left[a], 1, 1, right[b], **REAL) for a, s, t, b in allowed if left[a] * right[b]
-    }
-    return einsum("asc,ctb->astb", first, second, out=Blocks.from_blocks(blocks, [left, SPIN, SPIN, right]).copy())
+    keys = [(a, s, t, a + s + t) for a, s, t in product(range(len(left)), (0, 1), (0, 1))]
+    keys = [(a, s, t, b) for a, s, t, b in keys if b < len(right) and left[a] and right[b]]
+    zeros = Blocks.from_dense(torch.zeros(sum(left), 2, 2, sum(right), **REAL), [left, SPIN, SPIN, right], keys=keys)
+    return einsum("asc,ctb->astb", first, second, out=zeros.copy())
 
 
 def lowest_state(left, w, right, guess, steps=10):
@@ -93,8 +91,8 @@ def split(theta, most, moving_right):
     return Blocks.from_blocks(first, [left, SPIN, middle]), Blocks.from_blocks(second, [middle, SPIN, right])
 
 
-def sweep_energies(sites, bond, sweeps):
-    """The energy after each sweep. left[i] and right[i] are the Hamiltonian on all the sites to that side of site i."""
+def dmrg(sites, bond, sweeps):
+    """Each sweep's energy and bond dimension. left[i] and right[i] are the environments of site i."""
     w, (state, left_end, right_end) = hamiltonian(), neel_state(sites)
     left, right = {0: left_end}, {sites - 1: right_end}
 
@@ -111,7 +109,10 @@ def sweep_energies(sites, bond, sweeps):
             for i in range(sites - 1)[:: 1 if moving_right else -1]:
                 energy, theta = lowest_state(left[i], w, right[i + 1], joined(state[i], state[i + 1]))
                 state[i], state[i + 1] = split(theta, bond, moving_right)
-                extend_left(i) if moving_right else extend_right(i + 1)
+                if moving_right:
+                    extend_left(i)
+                else:
+                    extend_right(i + 1)
         yield energy, max(tensor.shape[0] for tensor in state)
 
 
@@ -124,7 +125,7 @@ def main(arguments=None):
     if options.sites < 2 or options.bond < 1 or options.sweeps < 1:
         parser.error("it needs two sites or more, and a positive bond dimension and number of sweeps")
     start = perf_counter()
-    for energy, bond in sweep_energies(options.sites, options.bond, options.sweeps):
+    for energy, bond in dmrg(options.sites, options.bond, options.sweeps):
         print(f"energy {energy:.10f} with bond dimension {bond}, after {perf_counter() - start:.1f} s on {DEVICE}")
     return energy
 
