@@ -48,7 +48,7 @@ def from_blocks(
         raise ValueError(f"Block {key} has the charge {charge}, but the total charge is {array.qtotal.tolist()}.")
     # TeNPy sorts by the last leg first, and hands BLAS the address of a block whose strides it has not read.
     order = np.lexsort(keys.T)
-    array._qdata, array._data = keys[order], [np.require(data[block], requirements="CAW") for block in order]
+    array._qdata, array._data = keys[order], [np.require(data[block], requirements=["C", "A", "W"]) for block in order]
     return array
 
 

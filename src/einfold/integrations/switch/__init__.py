@@ -19,6 +19,7 @@ _GUARD_FILES = {
     "cupy": "cupy_guards",
     "cotengra.contract": "cotengra_guards",
     "pyscf.lib.numpy_helper": "pyscf_guards",
+    "symmray": "symmray_guards",
 }
 
 _lock = threading.RLock()  # never held during an import, which takes locks of its own
@@ -37,7 +38,7 @@ class Enabled:
 
 
 def enable() -> Enabled:
-    """Put einfold behind `einsum` and `tensordot` of NumPy, torch and CuPy, and behind PySCF's `lib.einsum`.
+    """Put einfold behind `einsum` and `tensordot` of NumPy, torch and CuPy, PySCF's `lib.einsum` and symmray.
 
     It holds on every thread, for libraries that are imported before or after, until `disable` or the end of the `with`
     block. A call that einfold cannot honour, or would not speed up, goes to the library's own function.

@@ -40,7 +40,7 @@ Decide = Callable[[Any, Sequence[Tensor]], Taken | str]
 decisions: dict[Hashable, Taken | str] = {}
 
 
-def _hidden_from_dynamo(function: Callable[..., _T]) -> Callable[..., _T | str]:
+def hidden_from_dynamo(function: Callable[..., _T]) -> Callable[..., _T | str]:
     """Under `torch.compile`, every function that gets NumPy arrays is traced, and would compute on torch's copies."""
 
     def hiding(*arguments: Any) -> _T | str:
@@ -83,7 +83,7 @@ def decision(decide: Decide, form: Any, operands: Sequence[Any]) -> Taken | str:
         return reasons.FORM
 
 
-@_hidden_from_dynamo
+@hidden_from_dynamo
 def _decide_anew(key: Hashable, decide: Decide, form: Any, operands: Sequence[Tensor]) -> Taken | str:
     try:
         decided = decide(form, operands)
@@ -95,7 +95,7 @@ def _decide_anew(key: Hashable, decide: Decide, form: Any, operands: Sequence[Te
     return decided
 
 
-@_hidden_from_dynamo
+@hidden_from_dynamo
 def run(call: Taken, operands: Sequence[Tensor], out: Any = None) -> Any:
     """The result, or the reason to hand the call back after all."""
     if out is not None:
@@ -103,14 +103,14 @@ def run(call: Taken, operands: Sequence[Tensor], out: Any = None) -> Any:
             return reasons.OPTIONS
         if any(np.may_share_memory(out, operand) for operand in operands):  # the library must find them unchanged
             return reasons.OPTIONS
-    if call.follows_errstate and _watches_errors():
+    if call.follows_errstate and watches_errors():
         return reasons.FLOATING_POINT
     try:
         result = ndarray(call.shape, call.dtype, strides=call.strides) if out is None else out
         _einsum()(call.subscripts, *operands, out=result)
     except Exception as error:  # the library either manages, or raises its own
         return f"einfold raised {type(error).__name__}: {error}"
-    if call.follows_errstate and _seems_to_overflow(result, operands):
+    if call.follows_errstate and seems_to_overflow(result, operands):
         return reasons.FLOATING_POINT
     return result if call.shape or out is not None else result[()]
 
@@ -123,12 +123,12 @@ def _einsum() -> Callable[..., Any]:
     return einsum
 
 
-def _watches_errors() -> bool:
+def watches_errors() -> bool:
     settings = np.geterr()
     return settings["under"] != "ignore" or not {settings["over"], settings["invalid"]} <= {"ignore", "warn"}
 
 
-def _seems_to_overflow(result: Tensor, operands: Sequence[Tensor]) -> bool:
+def seems_to_overflow(result: Tensor, operands: Sequence[Tensor]) -> bool:
     """By a sample, as a whole pass would cost what einfold saves. NumPy too misses errors, on BLAS's other threads."""
     sample = result.ravel("K")[:: result.size // _SAMPLE | 1]
     if np.isfinite(sample).all():

@@ -39,7 +39,7 @@ def decide(
     if len(operands) == 1:
         return reasons.ONE_OPERAND
     device, given = operands[0].device, [operand.dtype for operand in operands]
-    if not (rates := _rates_of(device)) or any(operand.device != device for operand in operands):
+    if not (rates := rates_of(device)) or any(operand.device != device for operand in operands):
         return reasons.DEVICE
     dtype, *others = {autocast if autocast and each in AUTOCAST_FROM else each for each in given}
     name, is_einsum = str(dtype).removeprefix("torch."), isinstance(written, str)
@@ -77,7 +77,7 @@ def _axes(marshalled: bytes) -> Any:
     return axes
 
 
-def _rates_of(device: torch.device) -> Rates | None:
+def rates_of(device: torch.device) -> Rates | None:
     if device.type == "cuda":
         return HOPPER if torch.version.cuda and torch.cuda.get_device_capability(device) == (9, 0) else None
     return CPU if device.type == "cpu" else None

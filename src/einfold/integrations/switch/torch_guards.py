@@ -78,7 +78,7 @@ def _offer(written: Any, operands: Sequence[Any], path: Any) -> Tensor | str:
         return reasons.NOT_PLAIN
     if type(products) is str:
         return products
-    if reason := products.failure or _obstacle(operands):
+    if reason := products.failure or obstacle(operands):
         return reason
     try:
         result: Tensor = products.run(operands)
@@ -98,7 +98,7 @@ def decision(*call: Any) -> Any:
     return decide(*call)
 
 
-def _obstacle(operands: Sequence[Tensor]) -> str | None:
+def obstacle(operands: Sequence[Tensor]) -> str | None:
     # A checkpoint matches what its recomputation saves to what its forward pass saved, by position alone. Both run
     # under hooks, so if torch gets every such call, it does not matter whether the switch is on for either.
     if has_saved_tensor_hooks():
