@@ -1,7 +1,5 @@
 """The block-sparse kernels, each forced, on blocks with NaN between them."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from devices import on_every_device, open_device
@@ -9,7 +7,8 @@ from sparse_problems import SparseCase, random_case
 
 from einfold.core.dtypes import BY_NAME
 from einfold.engines.cuda.bind.sparse import sparse_schedule
-from einfold.engines.cuda.decide.sparse import decide_sparse, tilings
+from einfold.engines.cuda.decide.sparse import decide_sparse
+from einfold.engines.cuda.decide.sparse_tilings import tilings
 from einfold.engines.cuda.engine import CudaEngine
 from einfold.engines.cuda.gpu import H100
 

@@ -42,7 +42,9 @@ class Pieces(NamedTuple):
     """The block rows or the block columns, class after class."""
 
     keys: Ints  # along M, or along N
-    first_block: Ints  # in the operand's table, which has each piece's blocks together, in the order of their K keys
+    first_block: (
+        Ints  # in the operand's table, which has the pieces' blocks in turn, each's in the order of their K keys
+    )
     first: Ints  # for each sector, its first piece
     count: Ints  # and how many it has
 
@@ -80,18 +82,18 @@ class _Classes:
         depth = int(k.max(initial=0)) + 1
         owners, items = np.concatenate([line, result_line]), np.concatenate([k, depth + result_across])
         self.of_line = classes_of_sets(owners, items, len(keys))
-        self.table = np.argsort(line * depth + k)
-        first_block = starts_of(np.bincount(line, minlength=len(keys)))
-
         lines = np.argsort(self.of_line, kind="stable")
-        self.keys, self.first_block = keys[lines], first_block[lines]
+        piece = np.empty_like(lines)
+        piece[lines] = np.arange(len(lines))
+        self.table = np.argsort(piece[line] * depth + k)
+        first_block = starts_of(np.bincount(piece[line], minlength=len(keys)))
+        self.keys, self.first_block = keys[lines], first_block[:-1]
         self.count = np.bincount(self.of_line)
         self.first = starts_of(self.count)[:-1]
-        self.position = np.empty_like(lines)  # of each line in its class
-        self.position[lines] = expand(self.count)[1]
+        self.position = piece - self.first[self.of_line]  # of each line in its class
 
         # The classes' lists of K keys, one after another. Each entry has its class, its position and its key.
-        self.depths = np.diff(first_block)[lines[self.first]]
+        self.depths = np.diff(first_block)[self.first]
         self.owner, self.at = expand(self.depths)
         self.k = k[self.table[self.first_block[self.first[self.owner]] + self.at]]
 

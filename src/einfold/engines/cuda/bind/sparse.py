@@ -13,7 +13,9 @@ from einfold.core.problem import ROLES
 from einfold.core.rounding import ceil_div
 from einfold.core.sparse.index_arrays import Ints, starts_of
 from einfold.core.sparse.problem import Placements
-from einfold.engines.cuda.decide.sparse import LOOP_WARPS, Part, SparseChoice, Tiling, sides_by_speed
+from einfold.engines.cuda.decide.sparse import Part, SparseChoice, sides_by_speed
+from einfold.engines.cuda.decide.sparse_costs import LOOP_WARPS
+from einfold.engines.cuda.decide.sparse_tilings import Tiling
 from einfold.engines.cuda.gpu import WARP
 from einfold.engines.cuda.runtime.launch import Kernel, Launch, Pass, Place, Places, Source
 from einfold.engines.protocol import Schedule
@@ -118,17 +120,17 @@ def sparse_schedule(choice: SparseChoice) -> Schedule[SparseTables, Pass]:
     problem, image, roles = choice.problem, _Image(), _roles(choice)
     m, n = "nm" if choice.swapped else "mn"
     sides = dict(zip(roles, (m + "kl", n + "kl", m + n + "l", m + n + "l"), strict=True))
-    blocks_at = {role: image.add(_blocks(choice, role, sides[role])) for role in problem.tables}
     rows, columns, terms = problem.sectors[:3]
     first_blocks = {"m": rows.first_block, "n": columns.first_block, "a": terms.in_a, "b": terms.in_b}
-    starts, axes = {group: image.add(problem.starts[group]) for group in "mnk"}, []
+    starts, axes = {group: image.add(problem.starts[group]) for group in m + n + "k"}, []
     for group, name in zip(m + n + "kk", m + n + roles[:2], strict=True):
         extents = problem.extents[group]
         axes += starts[group], image.add(_pieces(choice.rank, extents, first_blocks[name])), extents.shape[1]
+    blocks_at = {role: image.add(_blocks(choice, role, sides[role])) for role in problem.tables}
     speeds = {
         role: [*map(sides[role].index, sides_by_speed(problem, role))] for role in "abd" if role in problem.tables
     }
-    fastest = [next(side for side in speeds.get(role, [0]) if side < 2) for role in roles]
+    fastest = [next(side for side in speeds.get(role, [0]) if side < 2) for role in roles[:2] + "dd"]
     conjugates = sum(1 << bit for bit, role in enumerate(roles) if role in problem.conjugated)
     batch_rank = problem.extents["l"].shape[1] if problem.sizes["l"].max(initial=0) > 1 else 0
     places: Places = {own: Place(ROLES[ROLES.index(role)]) for own, role in zip(ROLES, roles, strict=False)}
@@ -137,10 +139,12 @@ def sparse_schedule(choice: SparseChoice) -> Schedule[SparseTables, Pass]:
     for part in choice.parts:
         sectors, partial_bytes = _sectors(choice, part, m, n)
         workspace = max(workspace, partial_bytes)
-        is_split = part.splits > 1
+        is_split, counts = part.splits > 1, part.units * part.splits
         for adds_partials in [False, True][: 1 + int(is_split.any())]:
-            units = starts_of(part.units[is_split] if adds_partials else part.units * part.splits)
-            own = image.add(units.astype(np.uint32)), image.add(sectors[is_split] if adds_partials else sectors)
+            if adds_partials:
+                sectors, counts = _for_adding(sectors[is_split], part.units[is_split], part)
+            units = starts_of(counts)
+            own = image.add(units.astype(np.uint32)), image.add(sectors)
             tables = *own, *(blocks_at.get(role, 0) for role in roles), *axes
             fields.append((conjugates, *tables, len(units) - 1, batch_rank, 0, adds_partials, *fastest, *speeds["d"]))
             with_partials: Places = {**places, "partials": Place("workspace")}
@@ -186,15 +190,23 @@ def _sectors(choice: SparseChoice, part: Part, m: str, n: str) -> tuple[np.ndarr
     records["first_result"] = problem.sectors.first_result[own]
     records["result_step"] = 1
     records["result_step"][:, int(choice.swapped)] = problem.sectors.columns.count[own]
-    records["tile"], records["tiles"] = np.transpose(part.tile), np.transpose(part.tiles)
+    records["tile"], records["tiles"] = part.tile, part.tiles
     records["splits"], records["split_depth"] = part.splits, part.split_depth
 
-    dtype, tiling = problem.dtype, part.tiling
-    sum_size = 8 * dtype.parts if tiling and choice.uses_mma else dtype.size
-    unit_bytes = sum_size * (tiling.rows * tiling.columns if tiling else part.tile[0])
-    partials = starts_of(np.where(part.splits > 1, part.units * part.splits * unit_bytes, 0))
+    results = records["batch_size"] * records["m"]["size"] * records["n"]["size"]
+    partials = starts_of(np.where(part.splits > 1, part.splits * results * problem.dtype.size, 0))
     records["first_partial"] = partials[:-1]
     return records, int(partials[-1])
+
+
+def _for_adding(sectors: np.ndarray[Any, Any], units: Ints, part: Part) -> tuple[np.ndarray[Any, Any], Ints]:
+    """The split sectors and their units, for the launch that adds their sums. Its tiles are cut to fill the GPU."""
+    if not part.tiling:
+        return sectors, units
+    across = sectors["batch_size"] * sectors["tiles"][:, 1]
+    rows = min(ceil_div(int((sectors["m"]["size"] * across).sum()) * 5 // 4, part.slots), part.tiling.rows)
+    sectors["tile"][:, 0], sectors["tiles"][:, 0] = rows, -(-sectors["m"]["size"] // rows)
+    return sectors, across * sectors["tiles"][:, 0]
 
 
 def _describe(choice: SparseChoice) -> Iterator[str]:

@@ -204,6 +204,16 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
                  ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES) : "memory");
 }
 
+// The same if `copies`, and otherwise nothing, with no branch.
+#define COPY_IF(LEVEL)                                                                                      \
+  asm volatile("{ .reg .pred skip, copies; setp.eq.u32 skip, %2, 0; setp.ne.u32 copies, %3, 0;"             \
+               "@copies cp.async." LEVEL ".shared.global [%0], [%1], %4, skip; }"                           \
+               ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "r"(u32(copies)), "n"(BYTES) : "memory")
+template <int BYTES> DEVICE void copy_async_if(bool copies, void* to, const void* from, bool valid) {
+  if constexpr (BYTES == 16) COPY_IF("cg");
+  else COPY_IF("ca");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");

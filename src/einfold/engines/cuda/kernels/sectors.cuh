@@ -25,6 +25,11 @@ template <int RANK> struct alignas(16) Position {
     for (int mode = 0; mode < RANK; ++mode) sum += i32(index[mode]) * stride[mode];
     return sum;
   }
+
+  // Given that `later` is at most so many places on: whether it is, with no end of a piece or a mode in between.
+  DEVICE bool is_before(const Position& later, u32 places) const {
+    return (later.block == block) & (later.index[0] == index[0] + places);
+  }
 };
 
 template <int RANK> struct alignas(16) Piece {
@@ -85,6 +90,8 @@ template <int RANK> struct alignas(16) Sector {
   u32 first_result, result_step[2];  // D's block is the first, plus the row's and the column's pieces times these
   u32 splits;
   u32 tile[2], tiles[2];  // by Side. The loop kernel has its outputs for each unit, and its lanes for each output.
+
+  DEVICE i64 results() const { return batch_size * m.size * n.size; }
 };
 
 template <int RANK> struct SparseParams {
@@ -98,6 +105,12 @@ template <int RANK> struct SparseParams {
   u32 adds_partials;  // whether this is the launch that finishes the split sectors
   u32 fastest[4];     // for A, B and D, the Side along which neighbouring threads should go
   u32 order[3];       // all of D's sides, the fastest first
+
+  // A search that went to DRAM at each step would take several microseconds. The pieces' starts are the first table.
+  DEVICE void prefetch_tables(u32 thread) const {
+    const char* line = reinterpret_cast<const char*>(rows.starts) + 128 * u64(thread);
+    if (line <= reinterpret_cast<const char*>(sectors + sector_count)) ptx::prefetch(line);
+  }
 
   // Leaves in `unit` its number within the sector.
   DEVICE const Sector<RANK>& sector_of(u32& unit) const {
@@ -114,14 +127,20 @@ template <int RANK> struct SparseParams {
 
   template <class T> DEVICE T alpha() const { return scalar<T>(operands.alpha); }
 
+  DEVICE bool has_factor(Role role) const { return has_factors >> role & 1; }
+
+  // What an element that was read stands for.
+  template <class T> DEVICE T finished(Role role, const Block<RANK>& block, T x) const {
+    return conjugate_if(operands.is_conjugated(role), has_factor(role) ? block.scaled(x) : x);
+  }
+
   template <class T> DEVICE T plus_addend(T sum, const Block<RANK>& block, const T* at) const {
-    if (!exists(block.offset)) return sum;
-    T c = has_factors >> C & 1 ? block.scaled(*at) : *at;
-    return plus(sum, scale(scalar<T>(operands.beta), conjugate_if(operands.is_conjugated(C), c)));
+    if (exists(block.offset)) sum = plus(sum, scale(scalar<T>(operands.beta), finished(C, block, *at)));
+    return sum;
   }
 
   template <class T> DEVICE T* start_of(Role role, const Block<RANK>& block) const {
-    return reinterpret_cast<T*>(u64(operands.address[role]) + block.offset);
+    return reinterpret_cast<T*>(operands.address[role] + block.offset);
   }
 };
 

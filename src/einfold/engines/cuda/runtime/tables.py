@@ -11,12 +11,13 @@ from einfold.core.forks import delays_fork
 from .bindings import LEGACY_STREAM, call, failure
 
 _LEAST_BYTES = 4096
+_PER_THREAD_STREAM = 2  # this handle is another stream in each thread
 
 
 class _Allocation:
     def __init__(self, address: int) -> None:
         self.address = address
-        self.last_reads: dict[int, Any] = {}  # for each stream, an event that follows the last launch there
+        self.last_reads: dict[object, Any] = {}  # for each stream, an event that follows the last launch there
         self.is_in_graph = False
 
 
@@ -57,10 +58,11 @@ class UploadedTable:
         if status or is_capturing:  # a graph may be replayed at any time
             allocation.is_in_graph = True
             return
-        if stream not in allocation.last_reads:
+        reader = stream, threading.get_ident() if stream == _PER_THREAD_STREAM else 0
+        if reader not in allocation.last_reads:
             event = call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            allocation.last_reads.setdefault(stream, event)
-        if status := cu.cuEventRecord(allocation.last_reads[stream], stream)[0]:
+            allocation.last_reads.setdefault(reader, event)
+        if status := cu.cuEventRecord(allocation.last_reads[reader], stream)[0]:
             raise failure(cu.cuEventRecord, status)
 
     def __del__(self) -> None:
