@@ -32,7 +32,7 @@ FINITE = {
     "engines.cpu.activations._coefficients": "the degree for float32 or float64",
     "engines.cuda.runtime.driver.open_device": "a GPU",
     "engines.cuda.bind.params.type_name": "an element type",
-    "engines.cuda.bind.sparse._types": "one of the kernels' few ranks",
+    "engines.cuda.bind.sparse_tables.structs": "one of the kernels' few ranks",
     "layout.drawing._colour": "a bank",
     "profiler.cpu_machine.gemm_rate": "an element type",
 }

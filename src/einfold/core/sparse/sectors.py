@@ -7,6 +7,7 @@ terms are each made of *pieces*. Under a conservation law there is one sector fo
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,8 @@ class SparseEquation(NamedTuple):
         }
 
 
-class Pieces(NamedTuple):
+@dataclass(frozen=True)
+class Pieces:
     """The block rows or the block columns, class after class."""
 
     keys: Ints  # along M, or along N
@@ -49,7 +51,8 @@ class Pieces(NamedTuple):
     count: Ints  # and how many it has
 
 
-class Terms(NamedTuple):
+@dataclass(frozen=True)
+class Terms:
     """The pieces of K, sector after sector. A sector with none has a product of zero."""
 
     keys: Ints
@@ -163,8 +166,8 @@ def _classes(
 
 def _matches(rows: _Classes, columns: _Classes) -> Ints:
     """For each entry of the rows' lists, how many of the columns' have its key."""
-    of_key: Ints = np.bincount(columns.k, minlength=rows.k.max(initial=0) + 1)
-    return of_key[rows.k]
+    matches: Ints = np.bincount(columns.k, minlength=rows.k.max(initial=0) + 1)[rows.k]
+    return matches
 
 
 def _expand_pairs(counts: Ints) -> tuple[Ints, Ints]:

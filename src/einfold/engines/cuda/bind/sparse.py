@@ -1,15 +1,13 @@
-"""Writes the tables of sectors.cuh and the launches that read them."""
+"""From the choice for a block-sparse problem to its tables, and the launches that read them."""
 
-import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from einfold.core.dtypes import DType
-from einfold.core.problem import ROLES
 from einfold.core.rounding import ceil_div
 from einfold.core.sparse.index_arrays import Ints, starts_of
 from einfold.core.sparse.problem import Placements
@@ -17,98 +15,62 @@ from einfold.engines.cuda.decide.sparse import Part, SparseChoice, sides_by_spee
 from einfold.engines.cuda.decide.sparse_costs import LOOP_WARPS
 from einfold.engines.cuda.decide.sparse_tilings import Tiling
 from einfold.engines.cuda.gpu import WARP
-from einfold.engines.cuda.runtime.launch import Kernel, Launch, Pass, Place, Places, Source
+from einfold.engines.cuda.runtime.launch import Kernel, Launch, Place, Places, Source
 from einfold.engines.protocol import Schedule
 
-from .fields import OPERANDS
 from .params import type_name
-
-_ALIGNMENT = 128  # of each table, and of each sector's partial sums
-_NOWHERE = -(2**61)  # operands.cuh
-_PARAMS = struct.Struct(f"{OPERANDS}6Q{'2QI4x' * 4}11I4x")
-_POINTERS = [*range(1, 7), *(7 + 3 * axis + i for axis in range(4) for i in range(2))]  # among those fields
+from .sparse_tables import NOWHERE, PARAMS, Image, Records, block_records, piece_records, relocate, structs
 
 
 class SparseTables(NamedTuple):
-    """The tables but for the blocks' offsets and factors, and where in them things are."""
+    """All that does not depend on where the blocks are, or on their factors."""
 
     choice: SparseChoice
-    image: np.ndarray[Any, Any]  # bytes
-    blocks_at: dict[str, int]
-    fields: tuple[tuple[int, ...], ...]  # of each launch's SparseParams, with offsets in the image for pointers
+    image: Records
+    blocks_at: dict[str, int]  # in the image
+    params: Records  # of each launch, with offsets in the image for pointers
 
-    def placed(self, placements: Placements) -> np.ndarray[Any, Any]:
+    def placed(self, placements: Placements) -> Records:
         problem, image = self.choice.problem, self.image.copy()
         for role, at in self.blocks_at.items():
             blocks, (offsets, factors) = problem.tables[role].blocks, placements[role]
-            records = np.ndarray(len(blocks), _types(self.choice.rank).block, image, at)
-            records["offset"] = np.append(offsets, _NOWHERE)[blocks]
+            records = np.ndarray(len(blocks), structs(self.choice.rank).block, image, at)
+            records["offset"] = np.append(offsets, NOWHERE)[blocks]
             if factors is not None:
                 records["factor"] = np.append(factors.conj() if role in problem.conjugated else factors, 0)[blocks]
         return image
 
-    def params(self, launch: int, placements: Placements, address: int) -> bytes:
-        fields = [*self.fields[launch]]
-        for at in _POINTERS:
-            fields[at] += address if fields[at] else 0
-        roles = _roles(self.choice)
-        fields[21] = sum(
-            1 << bit for bit, x in enumerate(roles) if x in placements and placements[x].factors is not None
-        )
-        return _PARAMS.pack(*fields)
-
-    def launches(self, passes: tuple[Pass, ...], placements: Placements, address: int) -> list[Pass]:
-        """For tables that are at this address of the GPU."""
-        launches = [each for each in passes if isinstance(each, Launch)]
-        return [replace(each, params=self.params(i, placements, address)) for i, each in enumerate(launches)]
-
-
-class _Types(NamedTuple):
-    piece: np.dtype[Any]
-    block: np.dtype[Any]
-    sector: np.dtype[Any]
-
-
-@cache
-def _types(rank: int) -> _Types:
-    piece = np.dtype([("block", "u4"), ("extent", "u4", rank)])
-    span = np.dtype([("size", "i8"), ("first", "u4"), ("count", "u4")])
-    sector = [
-        *[(group, span) for group in "mnk"],
-        ("batch", piece),
-        *[(name, "i8") for name in ("batch_size", "split_depth", "first_partial")],
-        *[("first_result", "u4"), ("result_step", "u4", 2), ("splits", "u4"), ("tile", "u4", 2), ("tiles", "u4", 2)],
-        ("end", "u8"),
-    ]
-    block = [("offset", "i8"), ("stride", "i4", (3, rank)), ("gap", "u4"), ("factor", "c16")]
-    return _Types(piece, np.dtype(block), np.dtype(sector))
-
-
-class _Image:
-    """Tables one after another. None is at offset 0, which stands for a null pointer."""
-
-    def __init__(self) -> None:
-        self._tables: dict[int, np.ndarray[Any, Any]] = {}
-        self._size = _ALIGNMENT
-
-    def add(self, table: np.ndarray[Any, Any]) -> int:
-        at = self._size
-        self._tables[at] = table
-        self._size += ceil_div(table.nbytes + 1, _ALIGNMENT) * _ALIGNMENT
-        return at
-
-    def joined(self) -> np.ndarray[Any, Any]:
-        image = np.zeros(self._size, np.uint8)
-        for at, table in self._tables.items():
-            image[at : at + table.nbytes] = table.view(np.uint8)
-        return image
+    def launches(self, blank: tuple[Launch, ...], placements: Placements, address: int) -> list[Launch]:
+        """For a placed image at this address of the GPU."""
+        params = self.params.copy()
+        relocate(params, address)
+        params["has_factors"] = _bits(self.choice, {x for x in self.blocks_at if placements[x].factors is not None})
+        return [replace(launch, params=own.tobytes()) for launch, own in zip(blank, params, strict=True)]
 
 
 def sparse_kernel(dtype: DType, tiling: Tiling | None, uses_mma: bool, rank: int) -> Source:
     if tiling is None:
-        return Source(Kernel("sparse_loop.cuh", f"SparseLoop<{type_name(dtype)}, {rank}>"), _PARAMS.size)
+        return Source(Kernel("sparse_loop.cuh", f"SparseLoop<{type_name(dtype)}, {rank}>"), PARAMS.itemsize)
     arguments = type_name(dtype), "SparseMma" if uses_mma else "SparseFma", *tiling, rank
-    return Source(Kernel("sparse_tiled.cuh", f"SparseTiled<{', '.join(map(str, arguments))}>"), _PARAMS.size)
+    return Source(Kernel("sparse_tiled.cuh", f"SparseTiled<{', '.join(map(str, arguments))}>"), PARAMS.itemsize)
+
+
+def sparse_schedule(choice: SparseChoice) -> Schedule[SparseTables, Launch]:
+    image, launches, params, workspace = Image(), [], [], 0
+    shared, blocks_at = _shared_params(choice, image)
+    for part in choice.parts:
+        sectors, partial_bytes = _sectors(choice, part)
+        workspace, is_split = max(workspace, partial_bytes), part.splits > 1
+        passes = [(sectors, part.units * part.splits)]
+        if is_split.any():
+            passes.append(_for_adding(sectors[is_split], part.units[is_split], part))
+        for adds_partials, (sectors, units) in enumerate(passes):
+            params.append(own := shared.copy())
+            own["first_units"], own["sectors"] = image.add(starts_of(units).astype(np.uint32)), image.add(sectors)
+            own["sector_count"], own["adds_partials"] = len(sectors), adds_partials
+            launches.append(_launch(choice, part, int(units.sum())))
+    tables = SparseTables(choice, image.joined(), blocks_at, np.array(params, PARAMS))
+    return Schedule(tables, tuple(launches), workspace, partial(_describe, choice))
 
 
 def _roles(choice: SparseChoice) -> str:
@@ -116,44 +78,44 @@ def _roles(choice: SparseChoice) -> str:
     return "bacd" if choice.swapped else "abcd"
 
 
-def sparse_schedule(choice: SparseChoice) -> Schedule[SparseTables, Pass]:
-    problem, image, roles = choice.problem, _Image(), _roles(choice)
-    m, n = "nm" if choice.swapped else "mn"
-    sides = dict(zip(roles, (m + "kl", n + "kl", m + n + "l", m + n + "l"), strict=True))
-    rows, columns, terms = problem.sectors[:3]
-    first_blocks = {"m": rows.first_block, "n": columns.first_block, "a": terms.in_a, "b": terms.in_b}
-    starts, axes = {group: image.add(problem.starts[group]) for group in m + n + "k"}, []
-    for group, name in zip(m + n + "kk", m + n + roles[:2], strict=True):
+def _free_groups(choice: SparseChoice) -> str:
+    """The problem's groups that the kernels take as rows and columns."""
+    return "nm" if choice.swapped else "mn"
+
+
+def _bits(choice: SparseChoice, roles: set[str] | frozenset[str]) -> int:
+    return sum(1 << bit for bit, role in enumerate(_roles(choice)) if role in roles)
+
+
+def _shared_params(choice: SparseChoice, image: Image) -> tuple[Records, dict[str, int]]:
+    """Adds the tables that all launches read. Then where each tensor's blocks are."""
+    problem, params, (a, b, _, _), (m, n) = (
+        choice.problem,
+        np.zeros((), PARAMS),
+        [*_roles(choice)],
+        [*_free_groups(choice)],
+    )
+    rows, columns, terms = problem.sectors.rows, problem.sectors.columns, problem.sectors.terms
+    starts = {group: image.add(problem.starts[group]) for group in (m, n, "k")}  # `prefetch_tables` starts at the first
+    blocks = {"m": rows.first_block, "n": columns.first_block, "a": terms.in_a, "b": terms.in_b}
+    for i, (group, name) in enumerate([(m, m), (n, n), ("k", a), ("k", b)]):
         extents = problem.extents[group]
-        axes += starts[group], image.add(_pieces(choice.rank, extents, first_blocks[name])), extents.shape[1]
-    blocks_at = {role: image.add(_blocks(choice, role, sides[role])) for role in problem.tables}
-    speeds = {
-        role: [*map(sides[role].index, sides_by_speed(problem, role))] for role in "abd" if role in problem.tables
-    }
-    fastest = [next(side for side in speeds.get(role, [0]) if side < 2) for role in roles[:2] + "dd"]
-    conjugates = sum(1 << bit for bit, role in enumerate(roles) if role in problem.conjugated)
-    batch_rank = problem.extents["l"].shape[1] if problem.sizes["l"].max(initial=0) > 1 else 0
-    places: Places = {own: Place(ROLES[ROLES.index(role)]) for own, role in zip(ROLES, roles, strict=False)}
+        pieces = image.add(piece_records(choice.rank, extents, blocks[name]))
+        params["pieces"][i] = starts[group], pieces, extents.shape[1], 0
 
-    passes, fields, workspace = [], [], 0
-    for part in choice.parts:
-        sectors, partial_bytes = _sectors(choice, part, m, n)
-        workspace = max(workspace, partial_bytes)
-        is_split, counts = part.splits > 1, part.units * part.splits
-        for adds_partials in [False, True][: 1 + int(is_split.any())]:
-            if adds_partials:
-                sectors, counts = _for_adding(sectors[is_split], part.units[is_split], part)
-            units = starts_of(counts)
-            own = image.add(units.astype(np.uint32)), image.add(sectors)
-            tables = *own, *(blocks_at.get(role, 0) for role in roles), *axes
-            fields.append((conjugates, *tables, len(units) - 1, batch_rank, 0, adds_partials, *fastest, *speeds["d"]))
-            with_partials: Places = {**places, "partials": Place("workspace")}
-            passes.append(_launch(choice, part, int(units[-1]), with_partials))
-    tables_of_all = SparseTables(choice, image.joined(), blocks_at, tuple(fields))
-    return Schedule(tables_of_all, tuple(passes), workspace, partial(_describe, choice))
+    sides, blocks_at = {a: m + "kl", b: n + "kl", "c": m + n + "l", "d": m + n + "l"}, {}
+    for i, role in enumerate(_roles(choice)):
+        if table := problem.tables.get(role):
+            records = block_records(choice.rank, [table.strides[group] for group in sides[role]])
+            params["blocks"][i] = blocks_at[role] = image.add(records)
+            order = [*map(sides[role].index, sides_by_speed(problem, "d" if role == "c" else role))]
+            params["fastest"][i], params["order"] = order.index(1) < order.index(0), order  # D's comes last
+    params["conjugates"] = _bits(choice, problem.conjugated)
+    params["batch_rank"] = problem.extents["l"].shape[1] if problem.sizes["l"].max(initial=0) > 1 else 0
+    return params, blocks_at
 
 
-def _launch(choice: SparseChoice, part: Part, units: int, places: Places) -> Launch:
+def _launch(choice: SparseChoice, part: Part, units: int) -> Launch:
     """Its parameters are written when the tables have an address."""
     dtype, tiling = choice.problem.dtype, part.tiling
     if tiling is None:
@@ -161,32 +123,23 @@ def _launch(choice: SparseChoice, part: Part, units: int, places: Places) -> Lau
     else:
         depth = int(np.minimum(part.split_depth, choice.problem.sizes["k"][part.sectors]).max())
         grid = units, tiling.threads, tiling.shared_memory(dtype, choice.rank, depth)
+    a, b = (Place("b"), Place("a")) if choice.swapped else (Place("a"), Place("b"))
+    places: Places = {"a": a, "b": b, "c": Place("c"), "d": Place("d"), "partials": Place("workspace")}
     kernel = sparse_kernel(dtype, tiling, choice.uses_mma, choice.rank).kernel
-    return Launch(kernel, bytes(_PARAMS.size), places, dtype, True, *grid)
+    return Launch(kernel, bytes(PARAMS.itemsize), places, dtype, True, *grid)
 
 
-def _blocks(choice: SparseChoice, role: str, groups: str) -> np.ndarray[Any, Any]:
-    table = choice.problem.tables[role]
-    records = np.zeros(len(table.blocks), _types(choice.rank).block)
-    for side, strides in enumerate(map(table.strides.__getitem__, groups)):
-        records["stride"][:, side, : strides.shape[1]] = strides
-    return records
-
-
-def _pieces(rank: int, extents: Ints, blocks: Ints | int = 0) -> np.ndarray[Any, Any]:
-    records = np.zeros(len(extents), _types(rank).piece)
-    records["block"], records["extent"][:, : extents.shape[1]] = blocks, extents
-    return records
-
-
-def _sectors(choice: SparseChoice, part: Part, m: str, n: str) -> tuple[np.ndarray[Any, Any], int]:
+def _sectors(choice: SparseChoice, part: Part) -> tuple[Records, int]:
     """And the bytes of their partial sums."""
     problem, own = choice.problem, part.sectors
-    records = np.zeros(len(own), _types(choice.rank).sector)
-    for name, group in zip("mnk", m + n + "k", strict=True):
+    records = np.zeros(len(own), structs(choice.rank).sector)
+    for name, group in zip("mnk", _free_groups(choice) + "k", strict=True):
         span, pieces = records[name], problem.pieces[group]
         span["size"], span["first"], span["count"] = problem.sizes[group][own], pieces.first[own], pieces.count[own]
-    records["batch"], records["batch_size"] = _pieces(choice.rank, problem.extents["l"][own]), problem.sizes["l"][own]
+    records["batch"], records["batch_size"] = (
+        piece_records(choice.rank, problem.extents["l"][own]),
+        problem.sizes["l"][own],
+    )
     records["first_result"] = problem.sectors.first_result[own]
     records["result_step"] = 1
     records["result_step"][:, int(choice.swapped)] = problem.sectors.columns.count[own]
@@ -199,7 +152,7 @@ def _sectors(choice: SparseChoice, part: Part, m: str, n: str) -> tuple[np.ndarr
     return records, int(partials[-1])
 
 
-def _for_adding(sectors: np.ndarray[Any, Any], units: Ints, part: Part) -> tuple[np.ndarray[Any, Any], Ints]:
+def _for_adding(sectors: Records, units: Ints, part: Part) -> tuple[Records, Ints]:
     """The split sectors and their units, for the launch that adds their sums. Its tiles are cut to fill the GPU."""
     if not part.tiling:
         return sectors, units

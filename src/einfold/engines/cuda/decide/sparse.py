@@ -46,7 +46,7 @@ def decide_sparse(
     live = np.flatnonzero(weights)
     sizes = np.stack([l, *((n, m) if swapped else (m, n)), k, problem.sectors.terms.count], axis=1)[live]
     shape_of, first = ranks(codes(sizes))  # a million sectors have few shapes
-    shapes = Shapes(*sizes[first].T, np.bincount(shape_of))
+    shapes = Shapes._make([*sizes[first].T, np.bincount(shape_of)])
 
     operands = [role for role in "ab" if role in problem.tables]
     largest = max(operands, key=lambda role: problem.tables[role].sizes.sum())

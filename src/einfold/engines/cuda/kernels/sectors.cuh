@@ -103,7 +103,7 @@ template <int RANK> struct SparseParams {
   u32 sector_count, batch_rank;
   u32 has_factors;    // a bit for each Role
   u32 adds_partials;  // whether this is the launch that finishes the split sectors
-  u32 fastest[4];     // for A, B and D, the Side along which neighbouring threads should go
+  u32 fastest[4];     // by Role, the Side along which neighbouring threads should go; C has D's
   u32 order[3];       // all of D's sides, the fastest first
 
   // A search that went to DRAM at each step would take several microseconds. The pieces' starts are the first table.

@@ -125,7 +125,8 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
     } else {
       set_offsets([&](int i) { return At(terms[i * K_STEP]).offset(stride); });
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) ptx::copy_async<sizeof(T)>(Lines::at(own, 0, i * K_STEP), start + offsets[i], true);
+      for (int i = 0; i < COUNT; ++i)
+        ptx::copy_async<sizeof(T)>(Lines::at(own, 0, i * K_STEP), start + offsets[i], true);
     }
   }
 
@@ -139,7 +140,8 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
 #pragma unroll 1
     for (int first = 0; first < COUNT; first += 4) {
       auto place = [&](int i) {
-        return Lines::at(stage + (own ^ (holds_line() ? Lines::offset(0, i * K_STEP) : Lines::offset(i * LINE_STEP, 0))));
+        u32 more = holds_line() ? Lines::offset(0, i * K_STEP) : Lines::offset(i * LINE_STEP, 0);
+        return Lines::at(stage + (own ^ more));
       };
       T values[4];
       for (int i = 0; i < 4; ++i) values[i] = *place(first + i);

@@ -52,7 +52,8 @@ template <class T, int RANK> struct SparseLoop {
     auto m = p.rows.find(sector.m, row), n = p.columns.find(sector.n, column);
     Run run{sector.batch, p.batch_rank, u32(batch), u32(lesser(sector.batch_size, batch + runs) - 1)};
     if (runs && p.order[0] == FIRST) run = run_from(p.rows, sector.m.first + m.piece, m.flat, runs), m.flat = 0;
-    else if (runs && p.order[0] == SECOND) run = run_from(p.columns, sector.n.first + n.piece, n.flat, runs), n.flat = 0;
+    else if (runs && p.order[0] == SECOND)
+      run = run_from(p.columns, sector.n.first + n.piece, n.flat, runs), n.flat = 0;
     else if (runs) batch = 0;
     return {{p.rows.position(sector.m, m), p.columns.position(sector.n, n), sector.batch.position(batch, p.batch_rank)},
             sector.first_result + m.piece * sector.result_step[FIRST] + n.piece * sector.result_step[SECOND], run};
@@ -123,7 +124,8 @@ template <class T, int RANK> struct SparseLoop {
           at[i] = output.run.next(WARP);
           from_a[i] = *(a + at[i]), from_b[i] = p.blocks[B] ? *(b + at[i]) : T{};
         }
-        for (int i = 0; i < count.value; ++i) store(p, c, d, at[i], plus_term(p, neutral<T>(), a, from_a[i], b, from_b[i]));
+        for (int i = 0; i < count.value; ++i)
+          store(p, c, d, at[i], plus_term(p, neutral<T>(), a, from_a[i], b, from_b[i]));
       });
       flat += output.run.at;
     }

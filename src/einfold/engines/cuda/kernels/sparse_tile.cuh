@@ -105,7 +105,8 @@ template <class T_, int ROWS_, int COLUMNS_, int LOCATED_, int RANK_> struct Spa
   }
 
   template <int THREADS, int AT_ONCE, int HELD, int WALKED, class Fetch, class Visit>
-  DEVICE void walk_holding(Role role, Side side, Range<HELD> held, Range<WALKED> walked, Fetch fetch, Visit visit) const {
+  DEVICE void walk_holding(Role role, Side side, Range<HELD> held, Range<WALKED> walked, Fetch fetch,
+                           Visit visit) const {
     static_assert(HELD <= THREADS && HELD * WALKED >= THREADS);
     constexpr int STEP = THREADS / HELD;
     u32 place = ptx::thread_index() % HELD, first = ptx::thread_index() % THREADS / HELD;

@@ -66,7 +66,8 @@ struct SparseTiled {
       if (tile.p.has_factors && done >= 0)
         a.apply_factors(stage(full), done), b.apply_factors(stage(full) + B_IN_STAGE, done);
       if (done >= 0) ptx::sync_block();
-      if (next < tile.depth) a.template copy<4>(stage(!full), next), b.template copy<4>(stage(!full) + B_IN_STAGE, next);
+      if (next < tile.depth)
+        a.template copy<4>(stage(!full), next), b.template copy<4>(stage(!full) + B_IN_STAGE, next);
       ptx::commit_copies();
       if ((next + DEPTH) % LOCATED == 0) tile.template locate_terms<THREADS>(next + DEPTH);
       if (done < 0) continue;
@@ -167,7 +168,8 @@ struct SparseTiled {
                                                       {Tile::lines(SECOND), tile.columns},
                                                       [](u32 i, u32 j) { return result(i, j); }, visit);
     };
-    if (p.blocks[C]) walk(C, [&](u32 i, u32 j, T sum, auto& block, T* c) { result(i, j) = p.plus_addend(sum, block, c); });
+    if (p.blocks[C])
+      walk(C, [&](u32 i, u32 j, T sum, auto& block, T* c) { result(i, j) = p.plus_addend(sum, block, c); });
     walk(D, [](u32, u32, T sum, auto&, T* d) { *d = sum; });
   }
 
