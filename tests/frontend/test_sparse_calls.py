@@ -306,11 +306,12 @@ def test_a_workspace_of_the_planned_size_serves(on):
     a = small_integers(rng, (3, 80_000), "float64")
     x = Blocks.from_dense(on(a), sections)
     size = einfold.plan("ik,jk->ij", x, x).workspace_size
-    for workspace in size, on(np.full(size + 1, 255, np.uint8)):
+    for workspace in 0, size, on(np.full(size + 1, 255, np.uint8)):
         check(on, contract("ik,jk->ij", x, x, workspace=workspace), a @ a.T)
-    for workspace in (size - 1, on(np.zeros(size - 1, np.uint8))) if size else ():
+    assert einfold.plan("ik,jk->ij", x, x, workspace=0).workspace_size == 0
+    if size:
         with pytest.raises(ValueError, match=f"{size} .*"):
-            contract("ik,jk->ij", x, x, workspace=workspace)
+            contract("ik,jk->ij", x, x, workspace=on(np.zeros(size - 1, np.uint8)))
 
 
 def replaced(x, key, block):

@@ -74,7 +74,9 @@ class Engine(Protocol[_Choice, _Pass]):
     def load(self, schedules: Sequence[Schedule[_Choice, _Pass]]) -> list[Launcher]:
         """Compile their kernels, or find them in the disk cache."""
 
-    def schedule_sparse(self, problem: "SparseProblem", threads: Threads | None = None) -> Schedule[Any, Any]:
+    def schedule_sparse(
+        self, problem: "SparseProblem", threads: Threads | None = None, has_workspace: bool = True
+    ) -> Schedule[Any, Any]:
         """For a block-sparse problem. Its launchers read C only if the problem has one."""
 
     def load_sparse(self, schedule: Schedule[Any, Any]) -> "Callable[[Placements], Launcher]":

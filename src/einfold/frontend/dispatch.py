@@ -86,6 +86,8 @@ class Dispatcher:
                 entry.last_use = self._warm.clock
                 run = entry.run
                 return run(operands, 1, 0)
+            if operands and not self._only_planned and (run_sparse := SPARSE_ROUTES.get(type(operands[0]))):
+                return run_sparse(request, operands, 1, 0, None, (request, operands, (), None, UNSCALED))
         except REPORTED as error:
             raise Request(*request).explain(error, operands) from None
         return self.run(request, operands)

@@ -21,6 +21,7 @@ TESTS = [
     "test_reductions.py::test_the_planner_evens_out_a_ragged_last_wave",
     "test_grouped_kernel.py::test_rows_are_gathered_in_the_loads_and_bad_ones_are_zero",
     "test_scaled_mainloops.py::test_the_recipe_for_each_group",
+    "test_sparse_kernels.py::test_producers_follow_terms_of_several_modes_across_pieces",
 ]
 
 

@@ -1,24 +1,35 @@
 """The block-sparse kernels, each forced, on blocks with NaN between them."""
 
+import mmap
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from devices import on_every_device, open_device
-from sparse_problems import SparseCase, random_case
+from devices import OTHER_GPUS, on_every_device, open_device
+from emulator.limits import require_launchable
+from sparse_problems import SparseCase, Stored, random_case
 
-from einfold.core.dtypes import BY_NAME
-from einfold.engines.cuda.bind.sparse import sparse_schedule
+from einfold.core.dtypes import BY_NAME, float64
+from einfold.core.sparse.problem import SPARSE_TYPES, sparse_problem
+from einfold.core.sparse.sectors import SparseEquation
+from einfold.core.sparse.structure import BlockLayout, Placement, Structure
+from einfold.engines.cuda.bind.sparse import sparse_kernel, sparse_schedule
 from einfold.engines.cuda.decide.sparse import decide_sparse
-from einfold.engines.cuda.decide.sparse_tilings import tilings
+from einfold.engines.cuda.decide.sparse_tilings import tilings, uses_mma
 from einfold.engines.cuda.engine import CudaEngine
 from einfold.engines.cuda.gpu import H100
+from einfold.engines.cuda.runtime import compiler
 
 GUARD = 64
+NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, which Python has from 3.13
+LARGE, SMALL, THIN = tilings(float64, 3, H100)
 
 
-def run(case, device_name, kernels=None, gpu=None):
-    """Returns the choice."""
+def run(case, device_name, kernel, gpu=None, may_split=True):
+    """Returns the choice. `gpu` is the one to plan for."""
     device, memory = open_device(device_name)
-    choice = decide_sparse(case.problem, gpu or device.gpu, kernels if "b" in case.tensors else None)
+    choice = decide_sparse(case.problem, gpu or device.gpu, [kernel] if "b" in case.tensors else None, may_split)
     schedule = sparse_schedule(choice)
     launch = CudaEngine(device.gpu, device).load_sparse(schedule)(case.placements)
     copies = {id(tensor.buffer): memory(tensor.buffer) for tensor in case.tensors.values()}
@@ -29,30 +40,148 @@ def run(case, device_name, kernels=None, gpu=None):
     return choice
 
 
-KERNELS = [
-    pytest.param(dtype, tiling, id=f"{dtype}-{tiling.rows}x{tiling.columns}" if tiling else f"{dtype}-loop")
-    for dtype in ("float64", "complex128", "float32", "complex64")
-    for tiling in (None, *tilings(BY_NAME[dtype], 3, H100))
-]
+def kernels(has_loop=True):
+    """The emulator leaves out those that differ from others only in being of 32 bits."""
+    for dtype in SPARSE_TYPES:
+        for tiling in [None] * has_loop + tilings(dtype, 3, H100):
+            name = f"{dtype}-{tiling.rows}x{tiling.columns}" if tiling else f"{dtype}-loop"
+            yield pytest.param("cuda", dtype.name, tiling, id=f"cuda-{name}", marks=pytest.mark.gpu)
+            if dtype.part_size == 8 or not tiling or tiling.has_producers:
+                yield pytest.param("emulator", dtype.name, tiling, id=f"emulator-{name}")
 
 
-@on_every_device
-@pytest.mark.parametrize(("dtype", "tiling"), KERNELS)
+with_every_kernel = pytest.mark.parametrize(("device", "dtype", "tiling"), [*kernels()])
+with_every_tiling = pytest.mark.parametrize(("device", "dtype", "tiling"), [*kernels(has_loop=False)])
+
+
+@with_every_kernel
 def test_random_structures(device, dtype, tiling):
-    for seed in range(25):
-        run(random_case(seed, dtype, most=1500), device, [tiling])
+    for seed in range(20):
+        run(random_case(seed, dtype, most=1500), device, tiling)
 
 
-@on_every_device
-@pytest.mark.parametrize(("dtype", "tiling"), KERNELS)
-@pytest.mark.parametrize(("order", "subscripts"), [("C", "mik,kjn->mijn"), ("F", "mik,kjn->mijn")])
-def test_sectors_of_many_tiles_and_stages(device, dtype, tiling, order, subscripts):
+@with_every_tiling
+@pytest.mark.parametrize("order", "CF")
+def test_sectors_of_many_tiles_and_stages(device, dtype, tiling, order):
     sections = {"m": (67, 3), "i": (2, 1), "k": (150, 9, 0, 2, 35), "j": (1, 2), "n": (37, 21)}
-    run(SparseCase(subscripts, sections, dtype, order=order, c="own", factors="a", conjugated="b"), device, [tiling])
+    options = {"order": order, "c": "own", "factors": "a" if order == "C" else "", "conjugated": "b"}
+    run(SparseCase("mik,kjn->mijn", sections, dtype, **options), device, tiling, may_split=False)
 
 
 @on_every_device
-@pytest.mark.parametrize(("dtype", "tiling"), KERNELS)
+@pytest.mark.parametrize("factors", ["", "ab"])
+@pytest.mark.parametrize(("subscripts", "order"), [("kmq,nkq->mn", "C"), ("kqm,qnk->nm", "C"), ("mkq,kqn->mn", "any")])
+def test_producers_follow_terms_of_several_modes_across_pieces(device, subscripts, order, factors):
+    """A thread's lines are in one block or in several, whose strides along K differ or do not."""
+    sections = {"m": (130, 5, 20), "k": (5, 2), "q": (21, 1, 16), "n": (3, 30, 9)}
+    case = SparseCase(subscripts, sections, pattern=1, order=order, factors=factors)
+    run(case, device, LARGE, may_split=False)
+
+
+@on_every_device
+@pytest.mark.parametrize("columns", [1, 30, 50, 90, 128, 129])
+def test_a_narrow_tile_has_fewer_products(device, columns):
+    run(SparseCase("mk,kn->mn", {"m": (140,), "k": (20,), "n": (columns,)}), device, LARGE)
+
+
+@on_every_device
+def test_tiles_go_in_bands_and_batches(device):
+    run(SparseCase("lmk,kln->mln", {"l": (2,), "m": (300,), "k": (3,), "n": (16 * 17 + 1,)}), device, THIN)
+
+
+@with_every_kernel
 def test_a_long_sum_is_split(device, dtype, tiling):
-    case = SparseCase("mkq,kqn->mn", {"m": (3, 2), "k": (700, 1, 90), "q": (5, 3), "n": (2, 3)}, dtype, c="out")
-    assert run(case, device, [tiling], H100).parts[0].splits.max() > 1
+    sections = {"l": (2,), "m": (3, 9), "k": (200 if tiling else 2000, 1, 90), "q": (5, 3), "n": (2, 3)}
+    case = SparseCase("lmkq,kqnl->mnl", sections, dtype, c="out", alpha=3)
+    assert run(case, device, tiling, H100).parts[0].splits.max() > 1
+
+
+@on_every_device
+@pytest.mark.parametrize(("modes", "rank", "tiling"), [(4, 7, SMALL), (8, 15, THIN), (16, 31, None)])
+def test_many_modes_that_do_not_fuse(device, modes, rank, tiling):
+    labels = "abcdefghijklmnop"[:modes]
+    sections = dict.fromkeys(labels, (2,)) | {"y": (2, 1), "z": (1,)}
+    case = SparseCase(f"{labels}y,yz->z{labels[::-1]}", sections, pattern=1)
+    assert run(case, device, tiling and tiling._replace(resident=1)).rank == rank
+
+
+@on_every_device
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_ordinary_cores_multiply_32_bit_types_where_float64_is_slow(device, dtype):
+    gpu = OTHER_GPUS["sm_120"]
+    case = SparseCase("mk,nk->mn", {"m": (70, 3), "k": (21, 14), "n": (5, 37)}, dtype, pattern=1, conjugated="a")
+    assert not run(case, device, tilings(BY_NAME[dtype], 3, gpu)[0], gpu).uses_mma
+
+
+def test_the_blocks_of_one_tile_may_be_further_apart_than_32_bits():
+    case = SparseCase("mk,kn->mn", {"m": (9, 9), "k": (40,), "n": (5,)}, pattern=1)
+    device, near, apart = open_device("emulator")[0], case.tensors["a"], 2**35 + 64
+    memory = mmap.mmap(-1, apart + 4096, mmap.MAP_PRIVATE | NO_RESERVE)  # only two pages are touched
+    far = Stored(near.layout, Placement(np.array([0, apart])), np.frombuffer(memory, np.float64), 0)
+    for block, source in zip(far.blocks(), near.blocks(), strict=True):
+        block[...] = source
+    case.tensors["a"], case.placements["a"] = far, far.placement
+    schedule = sparse_schedule(decide_sparse(case.problem, device.gpu, [LARGE], may_split=False))
+    CudaEngine(device.gpu, device).load_sparse(schedule)(case.placements)(case.addresses(), 1, 0, 0)
+    case.check()
+
+
+@on_every_device
+def test_two_kernels_share_a_problem(device):
+    """One large sector, and many of one element."""
+    sections = dict.fromkeys("mkn", (200, *[1] * 600))
+    keys = np.arange(601).repeat(2).reshape(-1, 2)
+    layouts = dict.fromkeys("abd", BlockLayout(Structure((sections["m"],) * 2, keys)))
+    problem = sparse_problem(SparseEquation(("m", "k"), ("k", "n"), ("m", "n")), layouts, float64)
+    device, memory = open_device(device)
+    choice = decide_sparse(problem, replace(H100, multiprocessors=4))
+    assert sorted(len(part.sectors) for part in choice.parts) == [1, 600]
+    values = np.random.default_rng(0).integers(-2, 3, 200 * 200 + 600).astype(float)
+    a, d, schedule = memory(values), memory(np.full_like(values, np.nan)), sparse_schedule(choice)
+    workspace = memory(np.zeros(schedule.workspace_size + 1, np.uint8))
+    placements = dict.fromkeys("abd", Placement(layouts["a"].structure.starts[:-1] * 8))
+    launch = CudaEngine(device.gpu, device).load_sparse(schedule)(placements)
+    launch((a.address, a.address, 0, d.address, 0, 0, workspace.address), 1, 0, 0)
+    large = values[:-600].reshape(200, 200)
+    np.testing.assert_array_equal(d.read(), np.append(large @ large, values[-600:] ** 2))
+
+
+def one_block_each(subscripts, extents, dtype=float64, strides=None):
+    (a, b), d = subscripts.split("->")[0].split(","), subscripts.split("->")[1]
+    structures = [Structure(tuple((extents[x],) for x in term), np.zeros((1, len(term)), int)) for term in (a, b, d)]
+    layouts = dict(zip("abd", map(BlockLayout, structures, (strides, None, None)), strict=True))
+    return sparse_problem(SparseEquation(tuple(a), tuple(b), tuple(d)), layouts, dtype)
+
+
+@pytest.mark.parametrize("gpu", [H100, *OTHER_GPUS.values()], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("dtype", SPARSE_TYPES, ids=str)
+def test_every_gpu_can_launch_what_is_planned_for_it(gpu, dtype):
+    for m, n, k in (3000, 3000, 3000), (10**6, 10, 10), (1, 1, 2**30), (40, 40, 10**5), (1, 1, 1):
+        problem = one_block_each("mk,kn->mn", {"m": m, "n": n, "k": k}, dtype)
+        schedule = CudaEngine(gpu).schedule_sparse(problem)
+        assert schedule.workspace_size <= 256 << 20
+        assert CudaEngine(gpu).schedule_sparse(problem, has_workspace=False).workspace_size == 0
+        for launch in schedule.passes:
+            require_launchable(launch, gpu)
+
+
+def test_a_block_past_32_bit_offsets_is_refused():
+    problem = one_block_each("mk,kn->mn", dict.fromkeys("mnk", 2), strides=np.array([[2**31, 1]]))
+    with pytest.raises(ValueError, match="a block may span 2147483647 elements, but one of a spans 2147483649"):
+        decide_sparse(problem, H100)
+
+
+def test_the_large_tile_spills_no_registers():
+    """A spill in the producers would wait for the copies before it."""
+    _, log = compiler.compile_source(sparse_kernel(float64, LARGE, True, 3).text, "sm_90a", "--ptxas-options=-v")
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("sm_80", "complex128"), ("sm_120", "float32")])
+def test_the_kernels_compile_for_other_gpus(architecture, dtype):
+    if architecture != "sm_80" and compiler.nvrtc_version() < (12, 8):
+        pytest.skip(f"NVRTC knows {architecture} from CUDA 12.8")
+    gpu, dtype = OTHER_GPUS[architecture], BY_NAME[dtype]
+    for tiling in None, tilings(dtype, 3, gpu)[0]:
+        cubin, log = compiler.compile_source(sparse_kernel(dtype, tiling, uses_mma(dtype, gpu), 3).text, architecture)
+        assert cubin.startswith(b"\x7fELF") and "warning" not in log

@@ -1,6 +1,7 @@
 """Ranking, joining and grouping tables of integers, with no loop over their rows."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -12,20 +13,23 @@ Ints: TypeAlias = NDArray[np.int64]
 def starts_of(counts: Ints) -> Ints:
     """Where each of these consecutive runs starts, and where the last ends."""
     starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
+    counts.cumsum(out=starts[1:])
     return starts
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
     """For each item of these consecutive runs, its run and its position there."""
-    run = np.repeat(np.arange(len(counts)), counts)
+    run = np.arange(len(counts)).repeat(counts)
     return run, np.arange(len(run)) - starts_of(counts)[run]
 
 
 def ranks(values: Ints) -> tuple[Ints, Ints]:
     """The rank of each value among the distinct ones, and for each rank the first place that has it."""
-    _, first, rank = np.unique(values, return_index=True, return_inverse=True)
-    return rank, first
+    order, rank, is_new = values.argsort(kind="stable"), np.empty(len(values), np.int64), np.ones(len(values), bool)
+    ascending = values[order]
+    is_new[1:] = ascending[1:] != ascending[:-1]  # numpy.unique takes twice as long on the usual few hundred
+    rank[order] = is_new.cumsum() - 1
+    return rank, order[is_new]
 
 
 def codes(rows: Ints) -> Ints:
@@ -42,7 +46,7 @@ def joint_ranks(tables: Sequence[Ints]) -> tuple[list[Ints], Ints]:
     """The distinct rows of several tables, in order, and first each table's rows as indices into those."""
     rows = np.concatenate(tables)
     rank, first = ranks(codes(rows))
-    return np.split(rank, np.cumsum([len(table) for table in tables[:-1]], dtype=np.int64)), rows[first]
+    return [rank[start:end] for start, end in pairwise(accumulate(map(len, tables), initial=0))], rows[first]
 
 
 def find(ascending: Ints, wanted: Ints) -> Ints:

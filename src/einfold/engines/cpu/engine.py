@@ -46,10 +46,12 @@ class CpuEngine(Engine[Choice, Pass]):
         return [_in_turn(*map(_load, schedule.passes)) for schedule in schedules]
 
     @delays_fork
-    def schedule_sparse(self, problem: "SparseProblem", threads: Threads | None = None) -> Schedule[Any, Any]:
+    def schedule_sparse(
+        self, problem: "SparseProblem", threads: Threads | None = None, has_workspace: bool = True
+    ) -> Schedule[Any, Any]:
         from .bind.sparse import bind_sparse
 
-        return bind_sparse(problem, threads or Threads(), host())
+        return bind_sparse(problem, threads or Threads(), host(), has_workspace)
 
     @delays_fork
     def load_sparse(self, schedule: Schedule[Any, Any]) -> "Callable[[Placements], Launcher]":

@@ -59,11 +59,13 @@ class CudaEngine(Engine[Choice, Pass]):
         # A method is quicker to call than an instance.
         return [KernelLauncher(schedule.passes, self.device).__call__ for schedule in schedules]
 
-    def schedule_sparse(self, problem: "SparseProblem", threads: Threads | None = None) -> Schedule[Any, Any]:
+    def schedule_sparse(
+        self, problem: "SparseProblem", threads: Threads | None = None, has_workspace: bool = True
+    ) -> Schedule[Any, Any]:
         from .bind.sparse import sparse_schedule
         from .decide.sparse import decide_sparse
 
-        return sparse_schedule(decide_sparse(problem, self.gpu))
+        return sparse_schedule(decide_sparse(problem, self.gpu, may_split=has_workspace))
 
     def load_sparse(self, schedule: Schedule[Any, Any]) -> "Callable[[Placements], Launcher]":
         device = self.device

@@ -54,9 +54,10 @@ class Outline:
         self.request, self.device = request, program.device
         self._planned = {name: _planned(name, array) for name, array in zip(named, arrays, strict=False)}
         products = program.products([type(array) is SparseTensor and array.conjugate for array in arrays])
-        schedules = [product.schedule(product.threads()) for product in products]
+        scratch = Scratch(limit, buffer)
+        schedules = [product.schedule_within(scratch) for product in products]
         self.workspace_size = max((schedule.workspace_size for schedule in schedules), default=0)
-        Scratch(limit, buffer).check(self.workspace_size, program.library)
+        scratch.check(self.workspace_size, program.library)
 
         problems = [product.problem for product in products]
         floors = [product.engine.sparse_floor_seconds(product.problem) for product in products]

@@ -36,10 +36,13 @@ class Scratch(NamedTuple):
     limit: int | None
     buffer: Array
 
+    def allows(self, needed: int) -> bool:
+        return self.limit is None or needed <= self.limit
+
     def check(self, needed: int, library: Library) -> None:
         if self.buffer is not None:
             check_buffer(library.describe(self.buffer).spec, needed)
-        if self.limit is not None and needed > self.limit:
+        if not self.allows(needed):
             raise ValueError(f"The kernels need {needed} bytes, but the workspace is limited to {self.limit}.")
 
 
@@ -86,7 +89,7 @@ class Product:
         self.written = int(self.problem.tables["d"].sizes.sum())
         self.as_scalar = complex if self.dtype.kind == "complex" else float
         self.current_stream = self.library.stream_reader(self.device)
-        self._loaded: dict[Threads | None, Loaded] = {}
+        self._loaded: dict[tuple[Threads | None, bool], Loaded] = {}
 
     @property
     def nbytes(self) -> int:
@@ -100,19 +103,23 @@ class Product:
         return current_threads(self.engine, self.library.thread_setting, self.library.has_threads)
 
     @timed("planning")
-    def schedule(self, threads: Threads | None) -> Schedule[Any, Any]:
-        loaded = self._loaded.get(threads)
-        return loaded.schedule if loaded else self.engine.schedule_sparse(self.problem, threads)
+    def schedule(self, threads: Threads | None, has_workspace: bool = True) -> Schedule[Any, Any]:
+        loaded = self._loaded.get((threads, has_workspace))
+        return loaded.schedule if loaded else self.engine.schedule_sparse(self.problem, threads, has_workspace)
 
-    def loaded(self, threads: Threads | None) -> Loaded:
-        if threads not in self._loaded:
-            schedule = self.schedule(threads)
+    def schedule_within(self, scratch: Scratch) -> Schedule[Any, Any]:
+        schedule = self.schedule(threads := self.threads())
+        return schedule if scratch.allows(schedule.workspace_size) else self.schedule(threads, False)
+
+    def loaded(self, threads: Threads | None, has_workspace: bool) -> Loaded:
+        if (key := (threads, has_workspace)) not in self._loaded:
+            schedule = self.schedule(threads, has_workspace)
             if debug.level >= debug.PLANS:
                 debug.trace(debug.PLANS, "\n".join([self.title, *self.lines(schedule)]))
             workspace = contiguous_spec((schedule.workspace_size,), uint8, self.device)
             bind = timed("compiling")(self.engine.load_sparse)(schedule)
-            self._loaded[threads] = Loaded(schedule, bind, self.library.allocator(workspace, "workspace"))
-        return self._loaded[threads]
+            self._loaded[key] = Loaded(schedule, bind, self.library.allocator(workspace, "workspace"))
+        return self._loaded[key]
 
     @property
     def title(self) -> str:
@@ -147,21 +154,21 @@ class Bound:
     def __init__(self, equation: SparseEquation, *placed: Placed) -> None:
         self.product = product_for(equation, *[(form, modes, conjugate) for form, _, modes, _, conjugate in placed])
         self._placed, self._operand_count = placed, 1 if equation.b is None else 2
-        self._launchers: dict[Threads | None, tuple[Launcher, Loaded]] = {}
+        self._launchers: dict[tuple[Threads | None, bool], tuple[Launcher, Loaded]] = {}
 
     @property
     def nbytes(self) -> int:
         """It keeps its product alive. At this share, it leaves its cache about when the product leaves its own."""
         return self.product.nbytes * BY_PLACEMENT.most_bytes // BY_LAYOUT.most_bytes
 
-    def _bind(self, threads: Threads | None) -> tuple[Launcher, Loaded]:
+    def _bind(self, threads: Threads | None, has_workspace: bool) -> tuple[Launcher, Loaded]:
         product, placements = self.product, {}
         for role, (_, offsets, _, factors, conjugate) in zip(product.roles, self._placed, strict=True):
             places = product.places[role]
             numbers = None if factors is None else (factors.values.conj() if conjugate else factors.values)[places]
             placements[role] = Placement(offsets.values[places], numbers)
-        loaded = product.loaded(threads)
-        return self._launchers.setdefault(threads, (loaded.bind(placements), loaded))
+        loaded = product.loaded(threads, has_workspace)
+        return self._launchers.setdefault((threads, has_workspace), (loaded.bind(placements), loaded))
 
     def run(
         self, inputs: Sequence[SparseTensor], result: Storage | Blank, alpha: Any, beta: Any, scratch: Scratch | None
@@ -182,7 +189,9 @@ class Bound:
             else:
                 addresses[2], beta = storage.address, beta * scale
         threads = product.threads()
-        launch, loaded = self._launchers.get(threads) or self._bind(threads)
+        launch, loaded = self._launchers.get((threads, True)) or self._bind(threads, True)
+        if scratch and not scratch.allows(loaded.schedule.workspace_size):
+            launch, loaded = self._launchers.get((threads, False)) or self._bind(threads, False)
         workspace = _workspace(product, loaded, scratch) if loaded.schedule.workspace_size else None
         table = *addresses, result.address, 0, 0, 0 if workspace is None else product.library.address(workspace)
         launch(table, product.as_scalar(alpha), product.as_scalar(beta), product.current_stream())

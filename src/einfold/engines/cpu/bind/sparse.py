@@ -35,11 +35,13 @@ class SparsePass(NamedTuple):
     most_slices: int
 
 
-def bind_sparse(problem: SparseProblem, threads: Threads, target: Target) -> Schedule[Choice, SparsePass]:
+def bind_sparse(
+    problem: SparseProblem, threads: Threads, target: Target, may_split: bool = True
+) -> Schedule[Choice, SparsePass]:
     route = route_of(problem, target)
     sectors = sectors_as_boxes(route)
     count = useful_threads(float(route.cycles(sectors.extents).sum()), threads)
-    tasks = tasks_of(route, sectors, count)
+    tasks = tasks_of(route, sectors, count, may_split)
 
     fields = panels(route, tasks.chunks, tasks.extents[N])
     for (name, group), start, extent, chunk in zip(route.groups.items(), *tasks[:3], strict=True):

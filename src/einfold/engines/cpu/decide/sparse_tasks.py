@@ -46,7 +46,7 @@ def sectors_as_boxes(route: Route) -> Boxes:
     return Boxes(starts[:, kept], extents, chunks, ones, ones - 1)
 
 
-def tasks_of(route: Route, sectors: Boxes, threads: int) -> Boxes:
+def tasks_of(route: Route, sectors: Boxes, threads: int, may_split: bool) -> Boxes:
     """The largest come first, and the last are small, so that the threads end together."""
     tasks = _cut(route, sectors, _ceil_div(sectors.extents, _largest_task(route, sectors)))
     if threads > 1:
@@ -58,7 +58,7 @@ def tasks_of(route: Route, sectors: Boxes, threads: int) -> Boxes:
         order = np.argsort(-cycles, kind="stable")
         tasks, cycles = tasks.take(order), cycles[order]
         left = np.cumsum(cycles[::-1])[::-1] / threads
-        tasks = _cut(route, tasks, _counts(route, tasks, cycles / np.maximum(left * _SHARE, least), splits_k=True))
+        tasks = _cut(route, tasks, _counts(route, tasks, cycles / np.maximum(left * _SHARE, least), splits_k=may_split))
     return tasks._replace(chunks=_even(tasks.extents, tasks.chunks, _multiples(route)))
 
 

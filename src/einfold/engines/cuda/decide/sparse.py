@@ -62,8 +62,11 @@ def decide_sparse(
         return [(work, best_split(work, shapes, own, dtype, gpu, may_split)) for work, own in shares if len(own)]
 
     pair = min(combinations(range(len(works)), 2), key=lambda two: costs[[*two]].min(axis=0).sum(), default=(0,))
-    hopeful = np.flatnonzero(costs.sum(axis=1) <= 4 * costs.sum(axis=1).min())
-    candidates = map(shared_out, [*((kernel,) for kernel in hopeful.tolist()), pair])
+    totals = costs.sum(axis=1)
+    hopeful = [(kernel,) for kernel in np.flatnonzero(totals <= 3 * totals.min()).tolist()]
+    candidates = map(
+        shared_out, [*hopeful, pair] if costs[[*pair]].min(axis=0).sum() < 0.97 * totals.min() else hopeful
+    )
     best = min(candidates, key=lambda shares: sum(split.seconds for _, split in shares))
     parts = tuple(_part(work, split, live, shape_of, gpu) for work, split in best)
     if any((part.units * part.splits).sum() > MAX_INDEX for part in parts):

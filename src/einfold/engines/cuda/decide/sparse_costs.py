@@ -108,8 +108,8 @@ def best_split(work: Work, shapes: Shapes, own: Ints, dtype: DType, gpu: Gpu, ma
     steps, units = _ceil_div(shapes.k[own], step), (work.units * shapes.sectors)[own]
     result_bytes = (shapes.l * shapes.m * shapes.n * shapes.sectors)[own] * dtype.size
 
-    def split_into(wanted: Floats) -> Split:
-        each = np.clip(np.ceil(steps / np.maximum(np.rint(wanted), 1)).astype(np.int64), 1, _DEEPEST // step)
+    def split_into(wanted: Ints | int) -> Split:
+        each = np.minimum(np.maximum(_ceil_div(steps, wanted), 1), _DEEPEST // step)
         splits = np.maximum(_ceil_div(steps, each), 1)
         busy = units * (fixed * splits + per_step * steps) / multiprocessors
         total, later = busy.sum(), busy.sum() - busy.cumsum()
@@ -122,6 +122,8 @@ def best_split(work: Work, shapes: Shapes, own: Ints, dtype: DType, gpu: Gpu, ma
 
     # As in guided self-scheduling, a unit takes at most a share of the work that each slot has left.
     left = (units * (fixed + per_step * steps))[::-1].cumsum()[::-1] / (multiprocessors * work.at_once)
-    least, shares = np.maximum(left[0] / 32, 2 * fixed), (np.inf, 1, 0.5) if may_split else (np.inf,)
-    splits = (split_into(per_step * steps / np.maximum(left * share, least)) for share in shares)
+    least, splits = np.maximum(left[0] / 32, 2 * fixed), [split_into(1)]
+    for share in (1, 0.5) if may_split else ():
+        if (wanted := np.rint(per_step * steps / np.maximum(left * share, least))).max() > 1:
+            splits.append(split_into(np.maximum(wanted, 1).astype(np.int64)))
     return min(splits, key=lambda split: split.seconds)
