@@ -30,11 +30,11 @@ class Rates(NamedTuple):
     least_saving: float  # of one call. Planning takes a few times this, which a call repays by being repeated.
 
 
-# The first two are fitted to one core of an AMD EPYC. On a GPU it is the host's calls that take the time.
+# The first two are fitted to one core of an AMD EPYC. The last is fitted to an H100's host, whose calls take the time.
 RATES = {
     "numpy": Rates(10e-6, 3.3e-6, 0.45e-9, 400e-6, 3.5e-6, 2e-12, 1e-3),
     "torch": Rates(18e-6, 10e-6, 0.45e-9, 500e-6, 6.5e-6, 2e-12, 1e-3),
-    "gpu": Rates(19e-6, 12e-6, 1e-12, 600e-6, 6.5e-6, 2e-15, 500e-6),
+    "gpu": Rates(25e-6, 22e-6, 1e-12, 350e-6, 5.5e-6, 2e-15, 500e-6),
 }
 # Calls below both of these are handed back at once, with no estimate. The elements are those of the dense arrays.
 FEWEST_BLOCKS, FEWEST_ELEMENTS = 32, 1 << 17

@@ -73,7 +73,7 @@ def tiled(tiling: Tiling, shapes: Shapes, dtype: DType) -> Work:
     result_bytes = shapes.m / down * shapes.n / across * dtype.size
     if tiling.has_producers:
         new_pieces = shapes.pieces * step / np.maximum(shapes.k, 1)
-        per_step = latency = np.maximum(1.1 * products, 5.5 * lines + 4000 * new_pieces)
+        per_step = latency = np.maximum(1.1 * products, 7.5 * lines + 4000 * new_pieces)
         fixed = 12000 + result_bytes / 16
     else:
         per_step, fixed = products + 5.3 * lines, 500 + result_bytes / 20

@@ -204,10 +204,10 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
                  ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES) : "memory");
 }
 
-// The same if `copies`, and otherwise nothing, with no branch.
+// The same if `copies`, and otherwise nothing, with no branch. L2 also fetches what follows.
 #define COPY_IF(LEVEL)                                                                                      \
   asm volatile("{ .reg .pred skip, copies; setp.eq.u32 skip, %2, 0; setp.ne.u32 copies, %3, 0;"             \
-               "@copies cp.async." LEVEL ".shared.global [%0], [%1], %4, skip; }"                           \
+               "@copies cp.async." LEVEL ".shared.global.L2::256B [%0], [%1], %4, skip; }"                  \
                ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "r"(u32(copies)), "n"(BYTES) : "memory")
 template <int BYTES> DEVICE void copy_async_if(bool copies, void* to, const void* from, bool valid) {
   if constexpr (BYTES == 16) COPY_IF("cg");

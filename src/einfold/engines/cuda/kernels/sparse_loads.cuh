@@ -115,9 +115,11 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
     const T* from = start + at.offset(stride);
     if (!holds_line()) {
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i)
+      for (int i = 0; i < COUNT; ++i) {
+        if (i && i % 4 == 0 && i * LINE_STEP >= lines) break;
         ptx::copy_async_if<sizeof(T)>(line + i * LINE_STEP < lines, Lines::at(own, i * LINE_STEP, 0),
                                       from + offsets[i], done + k < tile.depth);
+      }
     } else if (at.is_before(last, DEPTH - K_STEP)) {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i)
