@@ -72,7 +72,7 @@ def tiled(tiling: Tiling, shapes: Shapes, dtype: DType) -> Work:
     products = tiling.rows * (_ceil_div(columns, 16) * 16.0) * step * dtype.parts**2 / _MULTIPLY_ADDS
     result_bytes = shapes.m / down * shapes.n / across * dtype.size
     if tiling.has_producers:
-        new_pieces = shapes.pieces * step / np.maximum(shapes.k, 1)
+        new_pieces = (shapes.pieces - 1) * step / np.maximum(shapes.k, step)
         per_step = latency = np.maximum(1.1 * products, 7.5 * lines + 4000 * new_pieces)
         fixed = 12000 + result_bytes / 16
     else:
@@ -123,7 +123,7 @@ def best_split(work: Work, shapes: Shapes, own: Ints, dtype: DType, gpu: Gpu, ma
     # As in guided self-scheduling, a unit takes at most a share of the work that each slot has left.
     left = (units * (fixed + per_step * steps))[::-1].cumsum()[::-1] / (multiprocessors * work.at_once)
     least, splits = np.maximum(left[0] / 32, 2 * fixed), [split_into(1)]
-    for share in (1, 0.5) if may_split else ():
+    for share in (1, 0.5, 0.25) if may_split else ():
         if (wanted := np.rint(per_step * steps / np.maximum(left * share, least))).max() > 1:
             splits.append(split_into(np.maximum(wanted, 1).astype(np.int64)))
     return min(splits, key=lambda split: split.seconds)
