@@ -43,6 +43,7 @@ DEVICE char* shared_memory() { return machine::shared_memory(); }
 DEVICE u32 shared_address(const void* pointer) { return machine::shared_address(pointer); }
 DEVICE char* held(char* shared) { return shared + uniform(0); }
 DEVICE char* pinned(char* shared) { return shared; }
+template <class T> DEVICE const T* pinned_global(const T* global) { return global; }
 DEVICE u32 from_first_block(const u32* shared) {
   sync_cluster();
   return *static_cast<u32*>(machine::in_block(shared, sizeof *shared, 0));
@@ -89,8 +90,8 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
   machine::copy_async(to, from, BYTES, valid);
 }
 
-template <int BYTES> DEVICE void copy_async_if(bool copies, void* to, const void* from, bool valid) {
-  if (copies) copy_async<BYTES>(to, from, valid);
+template <int BYTES> DEVICE void copy_async_and_prefetch(void* to, const void* from, bool valid) {
+  copy_async<BYTES>(to, from, valid);
 }
 
 DEVICE void commit_copies() { machine::commit_copies(); }

@@ -73,7 +73,7 @@ def test_sectors_of_many_tiles_and_stages(device, dtype, tiling, order):
 @pytest.mark.parametrize(("subscripts", "order"), [("kmq,nkq->mn", "C"), ("kqm,qnk->nm", "C"), ("mkq,kqn->mn", "any")])
 def test_producers_follow_terms_of_several_modes_across_pieces(device, subscripts, order, factors):
     """A thread's lines are in one block or in several, whose strides along K differ or do not."""
-    sections = {"m": (130, 5, 20), "k": (5, 2), "q": (21, 1, 16), "n": (3, 30, 9)}
+    sections = {"m": (130, 5, 20), "k": (19, 2), "q": (21, 1, 16), "n": (3, 30, 9)}
     case = SparseCase(subscripts, sections, pattern=1, order=order, factors=factors)
     run(case, device, LARGE, may_split=False)
 

@@ -98,6 +98,11 @@ DEVICE char* pinned(char* shared) {
   return static_cast<char*>(__cvta_shared_to_generic(address));
 }
 
+template <class T> DEVICE const T* pinned_global(const T* global) {
+  asm("" : "+l"(global));
+  return global;
+}
+
 // The value at this place in the cluster's first block, once all of its threads have come here.
 DEVICE u32 from_first_block(const u32* shared) {
   u32 value = 0;
@@ -195,23 +200,18 @@ DEVICE void wait(u64* barrier, u32 parity) {
 // Copies from global to shared memory
 
 // Copies 4, 8 or 16 aligned bytes. When not `valid` it reads nothing and writes zeros.
+#define COPY_ASYNC(QUALIFIERS)                                                                               \
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async." QUALIFIERS " [%0], [%1], %3, skip; }" \
+               ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES) : "memory")
 template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool valid) {
-  if constexpr (BYTES == 16)
-    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
-                 ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)) : "memory");
-  else
-    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }"
-                 ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES) : "memory");
+  if constexpr (BYTES == 16) COPY_ASYNC("cg.shared.global");
+  else COPY_ASYNC("ca.shared.global");
 }
 
-// The same if `copies`, and otherwise nothing, with no branch. L2 also fetches what follows.
-#define COPY_IF(LEVEL)                                                                                      \
-  asm volatile("{ .reg .pred skip, copies; setp.eq.u32 skip, %2, 0; setp.ne.u32 copies, %3, 0;"             \
-               "@copies cp.async." LEVEL ".shared.global.L2::256B [%0], [%1], %4, skip; }"                  \
-               ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "r"(u32(copies)), "n"(BYTES) : "memory")
-template <int BYTES> DEVICE void copy_async_if(bool copies, void* to, const void* from, bool valid) {
-  if constexpr (BYTES == 16) COPY_IF("cg");
-  else COPY_IF("ca");
+// The same, and L2 fetches the 256 bytes around them.
+template <int BYTES> DEVICE void copy_async_and_prefetch(void* to, const void* from, bool valid) {
+  if constexpr (BYTES == 16) COPY_ASYNC("cg.shared.global.L2::256B");
+  else COPY_ASYNC("ca.shared.global.L2::256B");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

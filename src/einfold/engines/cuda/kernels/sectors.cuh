@@ -65,6 +65,8 @@ template <int RANK> struct Pieces {
     return {piece, u32(own[0] + at - own[piece])};
   }
 
+  DEVICE u32 size(u32 piece) const { return starts[piece + 1] - starts[piece]; }
+
   DEVICE Position<RANK> position(const Span& span, Place place) const {
     return Piece<RANK>(pieces[span.first + place.piece]).position(place.flat, rank);
   }

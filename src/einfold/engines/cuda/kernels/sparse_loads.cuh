@@ -112,13 +112,13 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
     has_walked = holds_line() ? last.block != piece || done + DEPTH > tile.depth : !shares_start;
     if (has_walked) return Walker{tile}.template copy<1>(stage, done);
     if (line >= lines) return;
-    const T* from = start + at.offset(stride);
+    const T* from = ptx::pinned_global(start + at.offset(stride));
     if (!holds_line()) {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) {
-        if (i && i % 4 == 0 && i * LINE_STEP >= lines) break;
-        ptx::copy_async_if<sizeof(T)>(line + i * LINE_STEP < lines, Lines::at(own, i * LINE_STEP, 0),
-                                      from + offsets[i], done + k < tile.depth);
+        if (i && i % 4 == 0 && i * LINE_STEP >= lines) break;  // a test for each would cost more than a spare copy
+        T* to = Lines::at(own, i * LINE_STEP, 0);
+        ptx::copy_async_and_prefetch<sizeof(T)>(to, from + offsets[i], done + k < tile.depth);
       }
     } else if (at.is_before(last, DEPTH - K_STEP)) {
 #pragma unroll

@@ -28,8 +28,7 @@ template <class T, int RANK> struct SparseLoop {
   };
 
   DEVICE static Run run_from(const Pieces<RANK>& pieces, u32 piece, u32 at, i64 most) {
-    i64 size = pieces.starts[piece + 1] - pieces.starts[piece];
-    return {pieces.pieces[piece], pieces.rank, at, u32(lesser(size, at + most) - 1)};
+    return {pieces.pieces[piece], pieces.rank, at, u32(lesser<i64>(pieces.size(piece), at + most) - 1)};
   }
 
   struct Output {

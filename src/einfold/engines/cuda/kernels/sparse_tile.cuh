@@ -61,17 +61,32 @@ template <class T_, int ROWS_, int COLUMNS_, int LOCATED_, int RANK_> struct Spa
   // The same tile, which has taken no registers meanwhile. Spills would be slow: they queue behind the copies.
   DEVICE static SparseTile again(const SparseParams<RANK>& p) { return {positions().shape, p}; }
 
+  // A thread's last term, and how many more its piece has. Each step of a search would wait behind the copies.
+  struct LastTerm {
+    typename Pieces<RANK>::Place place;
+    u32 following = 0;
+  };
+
   // The last threads do it, since the first have the most lines.
-  template <int THREADS> DEVICE void locate_terms(i32 done) const {
-    if (done >= depth) return;
-#pragma unroll 1
-    for (u32 k = done + THREADS - 1 - ptx::thread_index() % THREADS; k < done + LOCATED; k += THREADS) {
-      auto place = p.terms[A].find(sector->k, split * sector->split_depth + lesser<u32>(k, depth - 1));
-      At at = p.terms[A].position(sector->k, place);
-      *terms(A, k) = at;
-      at.block = p.terms[B].pieces[sector->k.first + place.piece].block;
-      *terms(B, k) = at;
+  template <int THREADS> DEVICE void locate_terms(i32 done, LastTerm& last) const {
+    static_assert(LOCATED <= THREADS);
+    u32 k = done + THREADS - 1 - ptx::thread_index() % THREADS;
+    if (done >= depth || k >= done + LOCATED) return;
+    Span span = sector->k;
+    if (k < depth && last.following >= LOCATED) {
+      last.place.flat += LOCATED, last.following -= LOCATED;
+    } else {
+      last.place = p.terms[A].find(span, split * sector->split_depth + lesser<u32>(k, depth - 1));
+      last.following = p.terms[A].size(span.first + last.place.piece) - 1 - last.place.flat;
     }
+    u32 in_b = p.terms[B].pieces[span.first + last.place.piece].block;
+    At at = p.terms[A].position(span, last.place);
+    *terms(A, k) = at, at.block = in_b, *terms(B, k) = at;
+  }
+
+  template <int THREADS> DEVICE void locate_terms(i32 done) const {
+    LastTerm none;
+    locate_terms<THREADS>(done, none);
   }
 
   // From now on the lines lead to the blocks of C and D.

@@ -92,8 +92,9 @@ struct SparseTiled {
   DEVICE static void produce(const Tile& tile) {
     SteadyLoader<Tile, A, PRODUCERS> a{tile};
     SteadyLoader<Tile, B, PRODUCERS> b{tile};
+    typename Tile::LastTerm last;
     for_each_stage(tile, [&](u32 slot, u32 parity, i32 done) {
-      if (done % LOCATED == LOCATED / 2) tile.template locate_terms<PRODUCERS>(done + LOCATED / 2);
+      if (done % LOCATED == LOCATED / 2) tile.template locate_terms<PRODUCERS>(done + LOCATED / 2, last);
       if (done % LOCATED == 0) ptx::sync_team<2, PRODUCERS>();
       ptx::wait(head().empty + slot, !parity);
       a.copy(stage(slot), done), b.copy(stage(slot) + B_IN_STAGE, done);
