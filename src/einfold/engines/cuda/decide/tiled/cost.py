@@ -120,6 +120,7 @@ def _cycles_on_chip(design: Design, stage: float) -> tuple[float, float]:
     rows, columns, shared, store = design.m.size, design.n.size, design.shared, _store_cycles(design)
     staged_size = max(design.epilogue.staged_size, 2 if design.store.lines_are_rows else 4)
     staging = rows * columns * staged_size * rates.per_staged_byte * (1 + design.store.is_reordered)
+    staging += rates.per_tall_scaled_tile * (design.family.is_scaled and not design.family.widens and rows > 128)
     waiting = store * max(0, 1 - shared.chunks * shared.chunk_columns / columns)
     if not design.family.has_tma and design.store.cycles > rows * columns * rates.per_part_sector:
         waiting = store  # storing each element alone holds up the gather, which shares its path
