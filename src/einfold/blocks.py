@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView, Mapping
 from functools import cache
-from typing import Any, NamedTuple, final
+from operator import index
+from typing import Any, NamedTuple, NoReturn, final
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Blocks:
     """
 
     __slots__ = ("_tensor",)
-    __array_ufunc__ = None  # or NumPy's operators would take it for a sequence of keys
+    __array_ufunc__ = None  # so that NumPy's operators give up on it
 
     def __init__(self, tensor: SparseTensor, /) -> None:
         if type(tensor) is not SparseTensor:
@@ -126,7 +127,15 @@ class Blocks:
         return self._place_of(key) is not None
 
     def _place_of(self, key: Any) -> int | None:
-        return places_of(self._tensor.structure).get(tuple(key) if isinstance(key, Iterable) else (key,))
+        try:
+            key = tuple(map(index, key if isinstance(key, Iterable) else [key]))
+        except TypeError:
+            return None
+        return places_of(self._tensor.structure).get(key)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        """Without this, NumPy's functions would compute on the keys."""
+        raise TypeError("Blocks are not a dense array. Pass their to_dense() or their buffer.")
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self.keys())

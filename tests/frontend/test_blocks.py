@@ -80,6 +80,12 @@ def test_a_complex_factor_makes_real_blocks_complex(on):
     check(on, einsum("ij,kj->ik", x, x.conj()), dense @ dense.conj().T)
 
 
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_key_is_any_sequence_of_integers(kind):
+    x = Blocks.from_dense(np.diag([2.0, 3.0]), [(1, 1)] * 2)
+    assert x[kind([1, 1])] == 3 and kind([1, 1]) in x and kind([1, 0]) not in x
+
+
 def test_one_mode_takes_bare_keys():
     x = Blocks.from_blocks({1: np.ones(2)}, [(1, 2)], factors={1: -1})
     assert x[1].tolist() == x[1,].tolist() == [-1, -1] and 1 in x
@@ -175,6 +181,10 @@ BAD_INPUT = [
     (lambda: Blocks.from_dense(np.ones((3, 5)), SECTIONS, keys=[(0, 0)] * 2), ValueError, r"\(0, 0\) is given twice"),
     (lambda: Blocks(two_blocks()), TypeError, "from_blocks"),
     (lambda: two()[1, 0], KeyError, r"no block \(1, 0\)"),
+    (lambda: two()[0, :], TypeError, "must be a tuple of integers"),
+    (lambda: np.linalg.norm(two()), TypeError, "not a dense array"),
+    (lambda: np.allclose(two(), two().scaled(2)), TypeError, "not a dense array"),
+    (lambda: Blocks.from_dense(two(), SECTIONS), TypeError, "Expected a dense"),
     (lambda: two()[2, 0], ValueError, "out of range"),
     (lambda: two().scaled({(2, 0): 1}), ValueError, r"Block \(2, 0\) is out of range"),
     (lambda: two().scaled({(0, 0): "2"}), TypeError, r"The factor of block \(0, 0\) must be"),

@@ -94,6 +94,7 @@ def _find(array: Array) -> Library:
         return DLPack(kind)
     # Converting one of these would lose its units, its laziness or its device.
     has_own_rules = hasattr(kind, "__array_function__") or hasattr(kind, "__cuda_array_interface__")
+    has_own_rules |= _is(array, "einfold.blocks", "Blocks")  # whose __array__ only raises
     if not has_own_rules and (hasattr(kind, "__array__") or hasattr(array, "__array_interface__")):
         return NUMPY
     raise TypeError(f"Expected a dense NumPy, torch, CuPy, JAX or DLPack array, not {kind.__module__}.{kind.__name__}.")
