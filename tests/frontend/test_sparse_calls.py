@@ -185,6 +185,32 @@ def test_work_does_not_grow_with_the_product_of_the_numbers_of_sections():
     assert einsum("ijkl,klmn->ijmn", x, x).buffer.tolist() == [1] * count
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "has_out", "value"),
+    [
+        ("ij,i,j->ij", False, 9),
+        ("ij,i,j,ij->ij", False, 27),
+        ("ij,in,nj->ij", False, 18),
+        ("ij,ij,ij->ij", False, 9),
+        ("ij,jk->ik", True, 6),
+    ],
+)
+def test_nor_does_it_with_dense_operands(subscripts, has_out, value):
+    count, terms = 6000, subscripts.partition("->")[0].split(",")  # whose square is over the limit on blocks
+    x = Blocks.from_dense(np.broadcast_to(1.0, (count,) * 2), [(1,) * count] * 2, keys=[(i, i) for i in range(count)])
+    dense = [np.broadcast_to(3.0, [2 if label == "n" else count for label in term]) for term in terms[1:]]
+    path = [(1, 2)] * (len(dense) - 1) + [(0, 1)]  # the dense ones first
+    options = {"c": np.broadcast_to(3.0, x.shape), "out": x.copy()} if has_out else {}
+    assert contract(subscripts, x, *dense, optimize=path, **options).buffer.tolist() == [value] * count
+    assert einsum("ij->ij", np.broadcast_to(3.0, x.shape), out=x.copy()).buffer.tolist() == [3] * count
+
+
+def test_tensordot_names_the_axes_whose_sections_differ():
+    x, y = (Blocks.from_dense(np.eye(3), [along] * 2) for along in [(1, 2), (2, 1)])
+    with pytest.raises(ValueError, match=r"\(axes 1 and 0\) has sections \(1, 2\) in operand 0"):
+        einfold.tensordot(x, y, 1)
+
+
 @on_hosts
 def test_a_warm_call_does_the_same_work_whatever_the_number_of_blocks(on):
     def calls_made(count):

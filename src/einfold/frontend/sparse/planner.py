@@ -4,6 +4,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain
+from math import prod
 
 from einfold.arrays import Library, Operand
 from einfold.arrays.spec import exact_spec
@@ -48,7 +49,7 @@ def plan_sparse(
     equation = _equation_of(call)
     types = _types_of(call, equation)
     labels = dict(zip(names, (*equation.inputs, equation.output, equation.output), strict=False))
-    sections = _sections_of(named, labels)
+    sections = _sections_of(named, labels, has_axes=request.function == "tensordot")
 
     conjugated = request.conjugated
     program = SparseProgram(library, call.device, types.scalar, types.result, arguments, conjugated, bool(out))
@@ -104,7 +105,9 @@ def _types_of(call: Call, equation: Equation) -> Types:
     return types
 
 
-def _sections_of(named: Mapping[str, Sparse | Operand], labels: Mapping[str, Labels]) -> dict[str, tuple[int, ...]]:
+def _sections_of(
+    named: Mapping[str, Sparse | Operand], labels: Mapping[str, Labels], *, has_axes: bool
+) -> dict[str, tuple[int, ...]]:
     """A label that only dense arrays have is one section. Nothing broadcasts."""
     found: dict[str, tuple[str, tuple[int, ...]]] = {}
     for name, argument in sorted(named.items(), key=lambda item: isinstance(item[1], Operand)):
@@ -118,7 +121,8 @@ def _sections_of(named: Mapping[str, Sparse | Operand], labels: Mapping[str, Lab
             source, known = found.setdefault(label, (name, along))
             if known != along:
                 both = f"{reprlib.repr(known)} in {source} but {reprlib.repr(along)} in {name}"
-                raise ValueError(f"Index {label} has sections {both}. {_difference(known, along)}")
+                axes = f" (axes {labels[source].index(label)} and {labels[name].index(label)})" * has_axes
+                raise ValueError(f"Index {label}{axes} has sections {both}. {_difference(known, along)}")
     return {label: along for label, (_, along) in found.items()}
 
 
@@ -145,6 +149,11 @@ class _Steps:
             for number, argument in enumerate(program.arguments)
             if not isinstance(argument, Operand)
         }
+        count, last = len(call.operands), len(program.arguments) - 1
+        self.sparse_out = last if call.out and last in self.structures else None
+        # A term counts only where each of these has a block.
+        self.masks = [number for number in self.structures if number < count or number == self.sparse_out]
+        self.dense = set(range(count)) - self.structures.keys()  # and later the intermediates made of these alone
 
     def write(self) -> None:
         """The path is the dense tensors': a conservation law makes each product cheaper by much the same factor."""
@@ -155,7 +164,8 @@ class _Steps:
         for product in products:
             inputs = [numbers[factor] for factor in product.factors]
             for number, partner in inputs, inputs[::-1]:
-                self._cut(number, partner)
+                if number not in self.structures:
+                    self._cut(number, self._met_by(partner, self.labels[number], is_last=product is products[-1]))
             inputs = [self._without_lone_labels(number, uses) for number in inputs]
             both = [*chain(*(dict.fromkeys(self.labels[number]) for number in inputs))]
             uses.subtract(both)
@@ -165,11 +175,32 @@ class _Steps:
                 numbers[product.number] = self._intermediate(inputs, kept)
         self._last(inputs)
 
-    def _cut(self, number: int, partner: int | None = None) -> None:
-        """Gives a dense argument its blocks: those that could meet one of the partner's."""
-        if number not in self.structures:
-            known = self._distinct(partner) if partner is not None and partner in self.structures else None
-            self.structures[number] = self.program.windows[number] = meeting(self.labels[number], self.sections, known)
+    def _cut(self, number: int, structure: Structure) -> None:
+        """Gives a dense argument its blocks."""
+        self.structures[number] = self.program.windows[number] = structure
+
+    def _meeting(self, labels: Labels, partner: int | None) -> Structure:
+        return meeting(labels, self.sections, None if partner is None else self._distinct(partner))
+
+    def _masked(self, labels: Labels) -> Structure:
+        """The blocks that count, of a dense tensor with no sparse partner, by the mask that rules out the most."""
+
+        def unmasked(mask: int) -> int:
+            return prod(len(self.sections[label]) for label in set(labels).difference(self.labels[mask]))
+
+        return self._meeting(labels, min(self.masks, key=unmasked, default=None))
+
+    def _met_by(self, partner: int, labels: Labels, *, is_last: bool) -> Structure:
+        """The blocks of a dense operand that are in some pair."""
+        if partner in self.dense:
+            return self._masked(labels)
+        theirs, output = self.labels[partner], self.equation.output
+        if not is_last or self.sparse_out is None or all(x in theirs or len(self.sections[x]) == 1 for x in output):
+            return self._meeting(labels, partner)
+        theirs = tuple(label for label in dict.fromkeys(theirs) if label in labels or label in output)
+        known = tuple(label for label in dict.fromkeys(labels) if label in theirs or label in output)
+        ends = self._meeting(theirs, partner), self.structures[self.sparse_out]
+        return meeting(labels, self.sections, (known, reached(SparseEquation(theirs, output, known), *ends)))
 
     def _distinct(self, number: int) -> tuple[Labels, Structure]:
         """A tensor's diagonal, if it repeats a label."""
@@ -194,7 +225,9 @@ class _Steps:
     def _intermediate(self, inputs: list[int], output: Labels) -> int:
         number = len(self.labels)
         self.labels.append(output)
-        self.structures[number] = self._reached(inputs, output)
+        if is_dense := self.dense.issuperset(inputs):
+            self.dense.add(number)
+        self.structures[number] = self._masked(output) if is_dense else self._reached(inputs, output)
         self._add(inputs, output, self._new(self.structures[number]))
         return number
 
@@ -202,7 +235,8 @@ class _Steps:
         call, program, output = self.call, self.program, self.equation.output
         c, out = len(call.operands), len(program.arguments) - 1
         for number in inputs + [c] * bool(call.c) + [out] * bool(call.out):
-            self._cut(number)
+            if number not in self.structures:
+                self._cut(number, self._meeting(self.labels[number], self.sparse_out))
         if call.out:
             result = None if program.result_dtype == program.dtype else self._new(self.structures[out])
         elif not output:
