@@ -151,6 +151,15 @@ def test_a_write_to_a_saved_operand_is_noticed(storage):
         loss.backward()
 
 
+def test_one_block_may_come_to_need_a_gradient_after_it_is_wrapped():
+    x, y = (Blocks.from_blocks({(i,): torch.ones(2) for i in range(3)}, [(2, 2, 2)]) for _ in "xy")
+    x[1].requires_grad_()
+    assert torch.autograd.grad(einsum("i,i", x, x), x[1])[0].tolist() == [2, 2]
+    assert [einsum("i,i", y, y) for _ in range(2)] == [6, 6]
+    y[2].mul_(weight := torch.tensor(3.0, requires_grad=True))
+    assert torch.autograd.grad(einsum("i,i", y, y), weight)[0] == 12
+
+
 def test_what_cannot_be_differentiated_is_refused():
     (_, x, _), (y, _) = tracked(np.random.default_rng(0), "ij", TORCH, "float64", "listed"), make("ij", TORCH)
     with pytest.raises(ValueError, match="a call with out cannot be differentiated"):

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from einfold.arrays.torch_private import DUAL_LEVEL, FORWARD_AD, are_transforms_active, outside_dynamo
+from einfold.arrays.torch_private import (
+    DUAL_LEVEL,
+    FORWARD_AD,
+    are_transforms_active,
+    autograd_node_count,
+    outside_dynamo,
+)
 from einfold.arrays.torch_tensors import TORCH, can_run_directly
 from einfold.core.problem import Labels
 from einfold.core.sparse.sectors import SparseEquation
@@ -27,13 +33,19 @@ def call_unread(function: Callable[..., Any], /, *arguments: Any, **keywords: An
 
 
 def is_traced(storages: list[Storage]) -> bool:
-    """Whether autograd may have to see a step on them. It looks at only one array of each."""
+    """Whether autograd may have to see a step on them.
+
+    To keep warm calls quick, it asks all of a storage's arrays only at first, and once autograd has recorded something.
+    """
     if are_transforms_active() or not can_run_directly(()):
         raise TypeError("Block-sparse tensors do not run under torch.func's transforms, a tracer or a dispatch mode.")
     may_need_gradients = False
     for storage in storages:
         if storage.first.data_ptr() != storage.address:
             raise ValueError(_MOVED)
+        if len(storage.arrays) > 1 and storage.nodes_seen != (nodes := autograd_node_count()):
+            storage.required_grad |= TORCH.any_requires_grad(storage.arrays)
+            storage.nodes_seen = nodes
         may_need_gradients |= storage.required_grad or storage.first.requires_grad
     return (may_need_gradients and torch.is_grad_enabled()) or FORWARD_AD[DUAL_LEVEL] >= 0
 
@@ -55,8 +67,8 @@ def multiply(
     arrays = [*chain.from_iterable(storage.arrays for storage in storages)]
     if isinstance(result, Blank):
         return result.holding(_Product.apply((equation, inputs, target, alpha, beta, scratch), *arrays))  # type: ignore[no-untyped-call]
-    if TORCH.any_requires_grad(arrays) or FORWARD_AD[DUAL_LEVEL] >= 0:
-        raise ValueError("An operand requires grad, and a call with out cannot be differentiated.")
+    if TORCH.any_requires_grad([*arrays, *result.arrays]) or FORWARD_AD[DUAL_LEVEL] >= 0:
+        raise ValueError("A tensor requires grad, and a call with out cannot be differentiated.")
     return products.multiply(equation, inputs, target, alpha, beta, scratch)
 
 

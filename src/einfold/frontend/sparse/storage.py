@@ -57,13 +57,13 @@ class Form(NamedTuple):
 class Storage(ABC):
     """The offsets are in bytes from `address`, which is that of the array `first`."""
 
-    __slots__ = "address", "arrays", "first", "form", "offsets", "owners", "required_grad"
+    __slots__ = "address", "arrays", "first", "form", "nodes_seen", "offsets", "owners", "required_grad"
 
     def __init__(self, form: Form, offsets: Vector, arrays: Sequence[Array], first: Array) -> None:
         self.form, self.offsets, self.arrays, self.first = form, offsets, arrays, first
         self.address = form.library.address(first)
         self.owners: object = None
-        self.required_grad = False
+        self.required_grad, self.nodes_seen = False, -1  # autograd's count of nodes when a call last asked each array
 
     def shared(self) -> Self:
         """To be called on a storage whose arrays the caller has, and so may change."""
