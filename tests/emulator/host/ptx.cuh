@@ -90,10 +90,6 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool val
   machine::copy_async(to, from, BYTES, valid);
 }
 
-template <int BYTES> DEVICE void copy_async_and_prefetch(void* to, const void* from, bool valid) {
-  copy_async<BYTES>(to, from, valid);
-}
-
 DEVICE void commit_copies() { machine::commit_copies(); }
 template <int PENDING> DEVICE void wait_for_copies() { machine::wait_for_copies(PENDING); }
 

@@ -200,18 +200,13 @@ DEVICE void wait(u64* barrier, u32 parity) {
 // Copies from global to shared memory
 
 // Copies 4, 8 or 16 aligned bytes. When not `valid` it reads nothing and writes zeros.
-#define COPY_ASYNC(QUALIFIERS)                                                                               \
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async." QUALIFIERS " [%0], [%1], %3, skip; }" \
-               ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES) : "memory")
 template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool valid) {
-  if constexpr (BYTES == 16) COPY_ASYNC("cg.shared.global");
-  else COPY_ASYNC("ca.shared.global");
-}
-
-// The same, and L2 fetches the 256 bytes around them.
-template <int BYTES> DEVICE void copy_async_and_prefetch(void* to, const void* from, bool valid) {
-  if constexpr (BYTES == 16) COPY_ASYNC("cg.shared.global.L2::256B");
-  else COPY_ASYNC("ca.shared.global.L2::256B");
+  if constexpr (BYTES == 16)
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+                 ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)) : "memory");
+  else
+    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, skip; }"
+                 ::"r"(shared_address(to)), "l"(from), "r"(u32(valid)), "n"(BYTES) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -1,4 +1,4 @@
-// The tables of a block-sparse product, which bind/sparse.py writes, and the way from a position to an address.
+// The tables of a block-sparse product, which bind/sparse_tables.py mirrors, and the way from a position to an address.
 //
 // A sector is one dense product whose rows, columns and terms are each made of pieces of many blocks. Nothing is
 // listed for each tile: a thread finds its sector, and then its piece, by binary search.

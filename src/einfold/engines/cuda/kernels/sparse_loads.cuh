@@ -117,8 +117,7 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) {
         if (i && i % 4 == 0 && i * LINE_STEP >= lines) break;  // a test for each would cost more than a spare copy
-        T* to = Lines::at(own, i * LINE_STEP, 0);
-        ptx::copy_async_and_prefetch<sizeof(T)>(to, from + offsets[i], done + k < tile.depth);
+        ptx::copy_async<sizeof(T)>(Lines::at(own, i * LINE_STEP, 0), from + offsets[i], done + k < tile.depth);
       }
     } else if (at.is_before(last, DEPTH - K_STEP)) {
 #pragma unroll
