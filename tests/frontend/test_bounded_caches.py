@@ -30,6 +30,7 @@ FINITE = {
     "core.disk_cache._tidy": "the cache's folder",
     "engines.engine_for": "a device",
     "engines.cpu.activations._coefficients": "the degree for float32 or float64",
+    "engines.cpu.runtime.sparse._kernel_addresses": "a mainloop, an element type and the tensors that are present",
     "engines.cuda.runtime.driver.open_device": "a GPU",
     "engines.cuda.bind.params.type_name": "an element type",
     "engines.cuda.bind.sparse_tables.structs": "one of the kernels' few ranks",
