@@ -66,7 +66,7 @@ class Rates(NamedTuple):
     per_located_mode: float = 150
     per_stage: float = 22
     least_per_stage: float = 250
-    least_per_scaled_stage: float = 300
+    least_per_scaled_stage: float = 450
     per_tile: float = 1350
     per_tall_scaled_tile: float = 1400  # more, if it has over 128 rows
     least_per_tile: float = 1400
