@@ -29,6 +29,7 @@ DEVICE void keep_order() {}
 DEVICE void sync_block() { machine::sync_block(); }
 DEVICE void sync_roles() { machine::sync_block(); }
 template <int ID, int THREADS> DEVICE void sync_team() { machine::sync_team(ID, THREADS); }
+template <int ID, int THREADS> DEVICE void sync_scattered_team() { machine::sync_team(ID, THREADS); }
 template <int ID, int THREADS> DEVICE bool any_in_team(bool yes) { return machine::any_in_team(ID, THREADS, yes); }
 DEVICE void sync_cluster() { machine::sync_cluster(); }
 

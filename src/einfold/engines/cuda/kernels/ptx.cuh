@@ -51,7 +51,11 @@ DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 template <int ID, int THREADS> DEVICE void sync_team() {
   asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
 }
-// The same barrier, which also tells each thread whether any of them said yes.
+// For a team whose warps come to it at different places in the code.
+template <int ID, int THREADS> DEVICE void sync_scattered_team() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+}
+// As `sync_team`, and it also tells each thread whether any of them said yes.
 template <int ID, int THREADS> DEVICE bool any_in_team(bool yes) {
   u32 any;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"

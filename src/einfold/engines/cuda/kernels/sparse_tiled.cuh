@@ -30,7 +30,7 @@ struct SparseTiled {
   DEVICE static Head& head() { return *reinterpret_cast<Head*>(ptx::shared_memory()); }
   DEVICE static u32 stage(u32 slot) { return sizeof(Head) + slot * STAGE_BYTES; }
   DEVICE static T& result(u32 row, u32 column) { return Lines::at(stage(0))[row * PITCH + column]; }
-  DEVICE static void sync_consumers() { ptx::sync_team<1, CONSUMERS>(); }
+  DEVICE static void sync_consumers() { ptx::sync_scattered_team<1, CONSUMERS>(); }
 
   template <int TERMS, int ACROSS>
   DEVICE static void add(Accumulators& acc, const Params& p, const Own& own, u32 slot, u32 first) {
@@ -111,8 +111,7 @@ struct SparseTiled {
     for_each_stage(tile, [&](u32 slot, u32 parity, i32) {
       ptx::wait(head().full + slot, parity);
       add<DEPTH, ACROSS>(acc, tile.p, own, slot, 0);
-      ptx::sync_warp();
-      if (ptx::thread_index() % WARP == 0) ptx::arrive(head().empty + slot);
+      ptx::arrive(head().empty + slot);
     });
     put_results<ACROSS>(acc, tile.p, own);
   }
@@ -179,7 +178,7 @@ struct SparseTiled {
     Tile tile = Tile::found(p, THREADS);
     if (!PRODUCERS || ptx::thread_index() >= CONSUMERS) tile.template locate_terms<PRODUCERS ? PRODUCERS : THREADS>(0);
     if (u32 slot = ptx::thread_index(); PRODUCERS && slot < STAGES)
-      ptx::barrier_init(head().full + slot, PRODUCERS), ptx::barrier_init(head().empty + slot, CONSUMERS / WARP);
+      ptx::barrier_init(head().full + slot, PRODUCERS), ptx::barrier_init(head().empty + slot, CONSUMERS);
     p.operands.wait_for_turn();
     ptx::sync_block();
     if constexpr (PRODUCERS) {
