@@ -51,11 +51,21 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
   static constexpr int RANK = Tile::RANK, LINES = Walker::LINES, DEPTH = Lines::DEPTH;
   static constexpr int COUNT = LINES * DEPTH / THREADS, LINE_STEP = THREADS / DEPTH, K_STEP = THREADS / LINES;
 
+  // That of a thread's elements in a stage.
+  enum class Factor { one, minus_one, other, several };
+  struct Copied {
+    u32 piece;
+    Factor factor;
+  };
+
   const Tile& tile;
   u32 piece = ~0u;  // of K, that the rest is for
   const T* start;
   i32 stride[RANK], offsets[COUNT];  // the latter of its lines
   bool shares_start, has_walked;
+  Factor factor;
+
+  DEVICE Copied last_copied() const { return {piece, has_walked ? Factor::several : factor}; }
 
   DEVICE bool holds_line() const { return tile.p.fastest[ROLE] == FIRST; }
   DEVICE static u32 thread() { return ptx::thread_index_again() % THREADS; }
@@ -72,6 +82,10 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
     const Block<RANK>& first = block_of(line);
     start = tile.line_start(ROLE, first, FIRST, position(line));
     for (int mode = 0; mode < RANK; ++mode) stride[mode] = first.stride[SECOND][mode];
+    if (tile.p.has_factor(ROLE)) {
+      auto [re, im] = first.factor;
+      factor = im != 0 ? Factor::other : re == 1 ? Factor::one : re == -1 ? Factor::minus_one : Factor::other;
+    }
     if (holds_line()) return;
     u32 block = position(line).block;
     i32 line_stride[RANK];
@@ -131,13 +145,14 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
     }
   }
 
-  // For the stage that was copied last.
-  DEVICE void apply_factors(u32 stage, u32 done) const {
-    if (!tile.p.has_factor(ROLE)) return;
-    if (has_walked) return Walker{tile}.apply_factors(stage, done);
-    T factor = convert<T>(block_of(own_line()).factor);
-    u32 own = Lines::offset(own_line(), own_k());
+  // Changing a sign is no arithmetic, which would have to wait for its turn among the products.
+  DEVICE void apply_factors(u32 stage, u32 done, Copied copied) const {
+    if (!tile.p.has_factor(ROLE) || copied.factor == Factor::one) return;
+    if (copied.factor == Factor::several) return Walker{tile}.apply_factors(stage, done);
     if (done + own_k() >= tile.depth) return;
+    bool is_sign = copied.factor == Factor::minus_one;
+    T factor = is_sign ? T{} : convert<T>(tile.p.blocks[ROLE][position(own_line()).block + copied.piece].factor);
+    u32 own = Lines::offset(own_line(), own_k());
 #pragma unroll 1
     for (int first = 0; first < COUNT; first += 4) {
       auto place = [&](int i) {
@@ -146,8 +161,16 @@ template <class Tile, Role ROLE, int THREADS> struct SteadyLoader {
       };
       T values[4];
       for (int i = 0; i < 4; ++i) values[i] = *place(first + i);
-      for (int i = 0; i < 4; ++i) *place(first + i) = scale(factor, values[i]);
+      if (is_sign)
+        for (int i = 0; i < 4; ++i) *place(first + i) = negated(values[i]);
+      else
+        for (int i = 0; i < 4; ++i) *place(first + i) = scale(factor, values[i]);
     }
+  }
+
+  DEVICE static T negated(T x) {
+    if constexpr (is_complex<T>) return {negate_if(true, x.re), negate_if(true, x.im)};
+    else return negate_if(true, x);
   }
 };
 

@@ -80,35 +80,45 @@ struct SparseTiled {
   }
 
   // Calls step(slot, parity of the pass round the stages, terms before).
-  template <class Step> DEVICE static void for_each_stage(const Tile& tile, Step step) {
+  template <class Step> DEVICE static void for_each_stage(i32 depth, Step step) {
     u32 slot = 0, parity = 0;
 #pragma unroll 1
-    for (i32 done = 0; done < tile.depth; done += DEPTH) {
+    for (i32 done = 0; done < depth; done += DEPTH) {
       step(slot, parity, done);
       if (++slot == STAGES) slot = 0, parity ^= 1;
     }
   }
 
+  // With factors, a stage is scaled and handed over while the next one's copies are under way.
   DEVICE static void produce(const Tile& tile) {
     SteadyLoader<Tile, A, PRODUCERS> a{tile};
     SteadyLoader<Tile, B, PRODUCERS> b{tile};
+    static_assert(STAGES * DEPTH <= LOCATED / 2, "a stage's positions must last until it is handed over");
     typename Tile::LastTerm last;
-    for_each_stage(tile, [&](u32 slot, u32 parity, i32 done) {
-      if (done % LOCATED == LOCATED / 2) tile.template locate_terms<PRODUCERS>(done + LOCATED / 2, last);
-      if (done % LOCATED == 0) ptx::sync_team<2, PRODUCERS>();
-      ptx::wait(head().empty + slot, !parity);
-      a.copy(stage(slot), done), b.copy(stage(slot) + B_IN_STAGE, done);
-      if (!tile.p.has_factor(A) && !tile.p.has_factor(B)) return ptx::arrive_after_copies(head().full + slot);
-      ptx::commit_copies(), ptx::wait_for_copies<0>();
-      a.apply_factors(stage(slot), done), b.apply_factors(stage(slot) + B_IN_STAGE, done);
-      ptx::arrive(head().full + slot);
+    bool has_factors = tile.p.has_factor(A) || tile.p.has_factor(B);
+    for_each_stage(tile.depth + (has_factors && tile.depth) * DEPTH, [&](u32 slot, u32 parity, i32 done) {
+      auto of_a = a.last_copied();
+      auto of_b = b.last_copied();
+      if (done < tile.depth) {
+        if (done % LOCATED == LOCATED / 2) tile.template locate_terms<PRODUCERS>(done + LOCATED / 2, last);
+        if (done % LOCATED == 0) ptx::sync_team<2, PRODUCERS>();
+        ptx::wait(head().empty + slot, !parity);
+        a.copy(stage(slot), done), b.copy(stage(slot) + B_IN_STAGE, done);
+      }
+      if (!has_factors) return ptx::arrive_after_copies(head().full + slot);
+      ptx::commit_copies(), ptx::wait_for_copies<1>();
+      if (!done) return;
+      u32 before = (slot ? slot : STAGES) - 1;
+      a.apply_factors(stage(before), done - DEPTH, of_a);
+      b.apply_factors(stage(before) + B_IN_STAGE, done - DEPTH, of_b);
+      ptx::arrive(head().full + before);
     });
     ptx::commit_copies(), ptx::wait_for_copies<0>();
   }
 
   template <int ACROSS> DEVICE static void consume(const Tile& tile, const Own& own) {
     Accumulators acc = {};
-    for_each_stage(tile, [&](u32 slot, u32 parity, i32) {
+    for_each_stage(tile.depth, [&](u32 slot, u32 parity, i32) {
       ptx::wait(head().full + slot, parity);
       add<DEPTH, ACROSS>(acc, tile.p, own, slot, 0);
       ptx::arrive(head().empty + slot);
