@@ -154,3 +154,17 @@ def random_case(seed, dtype="float64", extents=(0, 1, 1, 2, 3, 5), most=4000):
         alpha=one_of(1, 3, 1 - 2j if np.dtype(dtype).kind == "c" else -1),
         seed=seed,
     )
+
+
+def one_block_each(subscripts, extents, dtype="float64", strides=None):
+    """A problem with no data. The strides are A's."""
+    inputs, output = subscripts.split("->")
+    terms = [*map(tuple, inputs.split(",")), None]
+    equation = SparseEquation(*terms[:2], tuple(output))
+    structures = {
+        role: Structure(tuple((extents[label],) for label in labels), np.zeros((1, len(labels)), np.int64))
+        for role, labels in zip("ab", terms[:-1], strict=False)
+    }
+    structures["d"] = reached(equation, structures["a"], structures.get("b"))
+    layouts = {role: BlockLayout(each, strides if role == "a" else None) for role, each in structures.items()}
+    return sparse_problem(equation, layouts, BY_NAME[dtype])

@@ -234,10 +234,8 @@ def _run(
     request, operands, extras, limit, scaling = call
     named = name_arrays(operands, extras)
     program, inputs, buffer = read_call(Request(*request), _unwrapped(named), scaling)
-    scratch, (multiply, is_traced) = (
-        None if limit is buffer is None else Scratch(limit, buffer),
-        _rules(program.library),
-    )
+    scratch = None if limit is buffer is None else Scratch(limit, buffer)
+    multiply, is_traced = _rules(program.library)
     result = program.run(inputs, alpha, beta, scratch, multiply)
     if key and not scratch and OneStep.serves(program, tensors):
         step = OneStep(program, tensors)

@@ -209,8 +209,18 @@ class Problem:
         return bool(self.grouping) and self.ragged_mode in self.k
 
     @property
+    def keeps_runs(self) -> bool:
+        """Whether it has a ragged mode outside K."""
+        return bool(self.grouping) and not self.sums_runs
+
+    @property
     def mean_run(self) -> int:
         return -(-self.ragged_mode.extent // self.group_mode.extent)
+
+    @property
+    def blocked_labels(self) -> set[str]:
+        """Of the modes that a scale has in blocks."""
+        return {block.label for block in self.blocks}
 
     def block_length(self, role: Role, mode: Mode) -> int:
         return next((block.length for block in self.blocks if block[:2] == (role, mode.label)), 1)
@@ -272,7 +282,7 @@ class Problem:
     def fused(self, apart: Collection[str] = ()) -> Self:
         """Merge modes that are adjacent in every tensor, except those labelled in `apart`, and those cut unevenly."""
         if self.grouping or self.blocks:
-            apart = {*apart, *(self.grouping or ())[:2], *(block.label for block in self.blocks)}
+            apart = {*apart, *(self.grouping or ())[:2], *self.blocked_labels}
         return self.with_groups(fuse(self.m, apart), fuse(self.n, apart), fuse(self.k, apart), fuse(self.l, apart))
 
     def sum_of_slices(self, partial: Mapping[Mode, Mode], slices: Mode, dtype: DType) -> Self:

@@ -1,9 +1,16 @@
 """Whole-number division that rounds up."""
 
+from typing import TYPE_CHECKING, TypeVar
 
-def ceil_div(a: int, b: int) -> int:
+if TYPE_CHECKING:
+    from .sparse.index_arrays import Ints
+
+Whole = TypeVar("Whole", int, "Ints")
+
+
+def ceil_div(a: Whole, b: Whole | int) -> Whole:
     return -(-a // b)
 
 
-def round_up(a: int, multiple: int) -> int:
+def round_up(a: Whole, multiple: Whole | int) -> Whole:
     return ceil_div(a, multiple) * multiple

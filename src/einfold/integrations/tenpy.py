@@ -43,8 +43,8 @@ def from_blocks(
     )
     if qtotal is None:
         array.qtotal = charges[0].copy()
-    for block in np.flatnonzero((charges != array.qtotal).any(axis=1))[:1]:
-        key, charge = tuple(keys[block].tolist()), charges[block].tolist()
+    if len(wrong := np.flatnonzero((charges != array.qtotal).any(axis=1))):
+        key, charge = tuple(keys[wrong[0]].tolist()), charges[wrong[0]].tolist()
         raise ValueError(f"Block {key} has the charge {charge}, but the total charge is {array.qtotal.tolist()}.")
     # TeNPy sorts by the last leg first, and hands BLAS the address of a block whose strides it has not read.
     order = np.lexsort(keys.T)

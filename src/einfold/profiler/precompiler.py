@@ -37,10 +37,8 @@ def kernels_of(call: Call) -> Iterator[Hashable]:
 
 
 def sparse_kernels_of(case: SparseCase, device: str) -> Iterator[Hashable]:
-    """On the CPU, those for NumPy's arrays and for torch's."""
     engine = engine_for(device)
-    for threads in {engine.allowed_threads(None, shares_cores=shares) for shares in (False, True)}:
-        yield from engine.kernels(engine.schedule_sparse(case.problem, threads))
+    yield from engine.kernels(engine.schedule_sparse(case.problem))
 
 
 def compile_all(kernels: Collection[Hashable], gpu: Gpu | None, advance: Callable[[], object]) -> int:

@@ -233,9 +233,8 @@ def _run(operation: Operation, tensors: Sequence[Tensor], alpha: Number, beta: N
     request, _, epilogue, limit, _, _ = operation
     if alpha == 1 and not epilogue and limit is request.groups is None:
         return _unseen.run_plain(request, tuple(tensors))
-    operands, names = len(operation.inputs), epilogue + operation.indices if request.groups else epilogue
-    inputs: dict[str, Tensor] = dict(zip(names, tensors[operands:], strict=True))
-    return _unseen.run(request, tuple(tensors[:operands]), alpha=alpha, beta=beta, workspace=limit, **inputs)
+    operands = tuple(tensors[: len(operation.inputs)])
+    return _unseen.run(request, operands, alpha=alpha, beta=beta, workspace=limit, **operation.extras(tensors))
 
 
 def _shaped(operation: Operation, tensors: Sequence[Tensor]) -> Tensor:

@@ -13,11 +13,11 @@ from cpu_forcing import REGISTERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import on_posix, run
-from sparse_problems import SparseCase, random_case
+from sparse_problems import SparseCase, one_block_each, random_case
 
 from einfold.core.dtypes import BY_NAME
 from einfold.core.sparse.problem import sparse_problem
-from einfold.core.sparse.sectors import SparseEquation, reached
+from einfold.core.sparse.sectors import SparseEquation
 from einfold.core.sparse.structure import BlockLayout, Placement, Structure
 from einfold.engines import engine_for
 from einfold.engines.cpu import engine
@@ -69,19 +69,6 @@ def in_small_chunks(route, registers="avx2"):
         mock.patch.object(sparse, "_UNFETCHED_CACHES", 0),
     ):
         yield
-
-
-def one_block_each(subscripts, extents, dtype="float64"):
-    """A problem with no data."""
-    inputs, output = subscripts.split("->")
-    terms = [*map(tuple, inputs.split(",")), None]
-    equation = SparseEquation(*terms[:2], tuple(output))
-    structures = {
-        role: Structure(tuple((extents[label],) for label in labels), np.zeros((1, len(labels)), np.int64))
-        for role, labels in zip("ab", terms[:-1], strict=False)
-    }
-    structures["d"] = reached(equation, structures["a"], structures.get("b"))
-    return sparse_problem(equation, {role: BlockLayout(each) for role, each in structures.items()}, BY_NAME[dtype])
 
 
 def bind_one_block_each(problem, threads):

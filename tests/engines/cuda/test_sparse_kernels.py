@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from devices import OTHER_GPUS, on_every_device, open_device
 from emulator.limits import require_launchable
-from sparse_problems import SparseCase, Stored, random_case
+from sparse_problems import SparseCase, Stored, one_block_each, random_case
 
 from einfold.core.dtypes import BY_NAME, float64
 from einfold.core.sparse.problem import SPARSE_TYPES, sparse_problem
@@ -146,18 +146,11 @@ def test_two_kernels_share_a_problem(device):
     np.testing.assert_array_equal(d.read(), np.append(large @ large, values[-600:] ** 2))
 
 
-def one_block_each(subscripts, extents, dtype=float64, strides=None):
-    (a, b), d = subscripts.split("->")[0].split(","), subscripts.split("->")[1]
-    structures = [Structure(tuple((extents[x],) for x in term), np.zeros((1, len(term)), int)) for term in (a, b, d)]
-    layouts = dict(zip("abd", map(BlockLayout, structures, (strides, None, None)), strict=True))
-    return sparse_problem(SparseEquation(tuple(a), tuple(b), tuple(d)), layouts, dtype)
-
-
 @pytest.mark.parametrize("gpu", [H100, *OTHER_GPUS.values()], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("dtype", SPARSE_TYPES, ids=str)
 def test_every_gpu_can_launch_what_is_planned_for_it(gpu, dtype):
     for m, n, k in (3000, 3000, 3000), (10**6, 10, 10), (1, 1, 2**30), (40, 40, 10**5), (1, 1, 1):
-        problem = one_block_each("mk,kn->mn", {"m": m, "n": n, "k": k}, dtype)
+        problem = one_block_each("mk,kn->mn", {"m": m, "n": n, "k": k}, dtype.name)
         schedule = CudaEngine(gpu).schedule_sparse(problem)
         assert schedule.workspace_size <= 256 << 20
         assert CudaEngine(gpu).schedule_sparse(problem, has_workspace=False).workspace_size == 0

@@ -107,10 +107,8 @@ class _Tensor:
         self.sizes, extents, strides = map(in_table, (layout.structure.sizes, layout.structure.extents, layout.strides))
         extents[self.sizes == 0] = 1
         self.span = int((np.abs(strides) * (extents - 1)).sum(axis=1).max(initial=0))
-        self.extents, self.strides = (
-            dict(zip(labels, extents.T, strict=True)),
-            dict(zip(labels, strides.T, strict=True)),
-        )
+        self.extents = dict(zip(labels, extents.T, strict=True))
+        self.strides = dict(zip(labels, strides.T, strict=True))
         # The modes in the order of their strides, averaged over the elements.
         weights = self.sizes[:, None] * (extents > 1.0)
         spread = (weights * np.log2(np.abs(strides) + 1)).sum(axis=0) + 64  # a mode that never moves goes last

@@ -44,9 +44,7 @@ class Pieces:
     """The block rows or the block columns, class after class."""
 
     keys: Ints  # along M, or along N
-    first_block: (
-        Ints  # in the operand's table, which has the pieces' blocks in turn, each's in the order of their K keys
-    )
+    first_block: Ints  # in the operand's table, whose blocks go by piece, and within a piece by K key
     first: Ints  # for each sector, its first piece
     count: Ints  # and how many it has
 

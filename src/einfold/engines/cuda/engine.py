@@ -82,8 +82,7 @@ class CudaEngine(Engine[Choice, Pass]):
 
     def sparse_floor_seconds(self, problem: "SparseProblem") -> float:
         rates = self.gpu.rates
-        peak = rates.peak_flops[problem.dtype.part_size.bit_length() - 1]
-        return max(problem.bytes / rates.bandwidth, problem.flops / peak)
+        return max(problem.bytes / rates.bandwidth, problem.flops / rates.peak_for_width(problem.dtype.part_size))
 
     def scales_terms(self, problem: Problem) -> bool:
         problem = problem.fused()

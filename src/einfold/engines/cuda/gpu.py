@@ -128,9 +128,13 @@ class Rates(NamedTuple):
             total += time**power
         return float(total ** (1 / power))
 
+    def peak_for_width(self, width: int) -> float:
+        """For real numbers of this many bytes."""
+        return self.peak_flops[width.bit_length() - 1]
+
     def peak_for(self, problem: Problem) -> float:
         width = max(element.dtype.part_size for element in (problem.a, problem.b) if element)
-        return self.peak_tf32_flops if width == 4 and problem.tf32 else self.peak_flops[width.bit_length() - 1]
+        return self.peak_tf32_flops if width == 4 and problem.tf32 else self.peak_for_width(width)
 
     def floor_seconds(self, problem: Problem) -> float:
         """The least time that a problem could take: to move its bytes, or to do its flops if that takes longer."""

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import inf, prod
 from operator import floordiv, itemgetter
-from typing import Literal, NamedTuple, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Literal, NamedTuple
 
 from einfold.core.dtypes import DType, float32, is_inexact
 from einfold.core.forks import cached_property
 from einfold.core.problem import EPILOGUE_INPUTS, ROLES, Element, Problem, Role, partial_modes, size
-from einfold.core.rounding import ceil_div, round_up
+from einfold.core.rounding import Whole, ceil_div, round_up
 from einfold.engines.cpu.target import LINE_BYTES, Target
 
 FACTORS: tuple[Role, ...] = ("a", "b")
@@ -32,7 +29,6 @@ _FEWEST_CHAINS, _HARMLESS_CHAIN = 3, 32
 Mainloop = Literal["tiles", "thin tiles", "dots", "rows", "terms"]
 Blocks = Sequence[int]  # a block's extent along each of an arrangement's modes
 Box = tuple[int, int, int, int]  # a block's elements along M, N, K and L
-Whole = TypeVar("Whole", int, NDArray[np.int64])
 
 
 class Layout(NamedTuple):
@@ -238,4 +234,4 @@ def _dense(along: int, across: int, batch: int, multiple: int, lanes: int, eleme
 
 def padded(nbytes: Whole) -> Whole:
     """An odd number of cache lines, so that neighbours fall in different sets of the cache."""
-    return (-(-nbytes // LINE_BYTES) | 1) * LINE_BYTES
+    return (ceil_div(nbytes, LINE_BYTES) | 1) * LINE_BYTES

@@ -4,14 +4,12 @@ from math import prod
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from einfold.core.dtypes import DType
-from einfold.core.sparse.index_arrays import Ints, expand, starts_of
+from einfold.core.sparse.index_arrays import Floats, Ints, expand, starts_of
 from einfold.core.sparse.problem import SparseProblem, Table
 from einfold.engines.cpu.target import Target
 
-Floats = NDArray[np.float64]
 SparseMainloop = Literal["tiles", "rows", "terms"]
 
 # In cycles: moving a byte to or from a panel, and how much dearer that is across the vectors.

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einfold.core.sparse.index_arrays import Ints, expand
+from einfold.core.rounding import ceil_div, round_up
+from einfold.core.sparse.index_arrays import Floats, Ints, expand
 
 from .design import ACCUMULATORS_BYTES, B_PANEL_BYTES, CHAINS, STEPS_PER_COMPENSATION, padded, tile_depth
-from .sparse_route import Floats, Route
+from .sparse_route import Route
 
 L, M, N, K = range(4)
 _LONGEST_CHUNK, _MOST_COLUMNS = 1024, 4096
@@ -48,7 +49,7 @@ def sectors_as_boxes(route: Route) -> Boxes:
 
 def tasks_of(route: Route, sectors: Boxes, threads: int, may_split: bool) -> Boxes:
     """The largest come first, and the last are small, so that the threads end together."""
-    tasks = _cut(route, sectors, _ceil_div(sectors.extents, _largest_task(route, sectors)))
+    tasks = _cut(route, sectors, ceil_div(sectors.extents, _largest_task(route, sectors)))
     if threads > 1:
         cycles = route.cycles(tasks.extents)
         share = cycles.sum() / threads
@@ -67,17 +68,17 @@ def panels(route: Route, chunks: Ints, columns: Ints) -> dict[str, Ints]:
     (l, m, n, k), size = chunks, route.dtype.size
     lanes, width = route.target.lanes(route.dtype), route.target.tile(route.dtype)[1]
     vector, none = np.full_like(l, lanes * size), np.zeros_like(l)
-    line = padded(_round_up(m, lanes) * size)
+    line = padded(round_up(m, lanes) * size)
     if route.mainloop == "tiles":
-        a_m, b_n, d_l = padded(k * vector), padded(k * width * size), _round_up(n, width) * line
-        a = {"a_m": a_m, "a_k": vector, "a_l": _ceil_div(m, lanes) * a_m, "pitch": a_m}
-        b = {"b_n": b_n, "b_k": none + width * size, "b_l": _ceil_div(columns, width) * b_n}
+        a_m, b_n, d_l = padded(k * vector), padded(k * width * size), round_up(n, width) * line
+        a = {"a_m": a_m, "a_k": vector, "a_l": ceil_div(m, lanes) * a_m, "pitch": a_m}
+        b = {"b_n": b_n, "b_k": none + width * size, "b_l": ceil_div(columns, width) * b_n}
         return a | b | {"d_m": vector, "d_n": line, "d_l": d_l, "chunk_bytes": l * d_l}
-    results = _round_up(l * line, CHAINS * lanes * size)
+    results = round_up(l * line, CHAINS * lanes * size)
     if route.mainloop == "rows":
         a = {"a_m": vector, "a_l": line, "a_k": padded(results), "pitch": padded(results)}
     else:
-        row = padded(_round_up(k, lanes) * size)
+        row = padded(round_up(k, lanes) * size)
         a = {"a_k": vector, "a_m": row, "a_l": none, "pitch": row}
     return a | {"b_n": none, "b_k": none, "b_l": none, "d_m": vector, "d_n": none, "d_l": line, "chunk_bytes": results}
 
@@ -94,7 +95,7 @@ def direct_rows(route: Route, tasks: Boxes) -> Ints:
 
 def chunk_count(boxes: Boxes) -> Ints:
     """Of each box's result."""
-    count: Ints = _ceil_div(boxes.extents[:K], boxes.chunks[:K]).prod(axis=0)
+    count: Ints = ceil_div(boxes.extents[:K], boxes.chunks[:K]).prod(axis=0)
     return count
 
 
@@ -135,7 +136,7 @@ def _chunks_of_nest(route: Route, extents: Ints) -> Ints:
 
 def _largest_task(route: Route, sectors: Boxes) -> Ints:
     """Its columns of B must fit in their panel. If its sum takes several steps, so must all of its accumulators."""
-    chunks, counts = sectors.chunks, np.maximum(_ceil_div(sectors.extents, sectors.chunks), 1)
+    chunks, counts = sectors.chunks, np.maximum(ceil_div(sectors.extents, sectors.chunks), 1)
     one, keeps_all = panels(route, chunks, chunks[N]), counts[K] > 1
     nbytes = np.where(counts[K] > STEPS_PER_COMPENSATION, ACCUMULATORS_BYTES // 2, ACCUMULATORS_BYTES)
     # All of these count chunks.
@@ -150,14 +151,14 @@ def _largest_task(route: Route, sectors: Boxes) -> Ints:
 
 def _counts(route: Route, boxes: Boxes, parts: Floats, *, splits_k: bool) -> Ints:
     """How many cuts along each group make about this many parts, with results that are nearly square."""
-    extents, most = boxes.extents, np.maximum(_ceil_div(boxes.extents, _multiples(route)), 1)
+    extents, most = boxes.extents, np.maximum(ceil_div(boxes.extents, _multiples(route)), 1)
     counts, wanted = np.ones_like(extents), np.ceil(parts).astype(np.int64)
-    counts[L] = np.minimum(wanted, _ceil_div(extents[L], boxes.chunks[L]))
-    wanted = _ceil_div(wanted, counts[L])
+    counts[L] = np.minimum(wanted, ceil_div(extents[L], boxes.chunks[L]))
+    wanted = ceil_div(wanted, counts[L])
     slices = _slices(route, boxes, wanted)
-    wanted = _ceil_div(wanted, slices)
+    wanted = ceil_div(wanted, slices)
     counts[N] = np.clip(np.rint(np.sqrt(wanted * extents[N] / extents[M])), 1, np.minimum(wanted, most[N]))
-    counts[M] = np.minimum(_ceil_div(wanted, counts[N]), most[M])
+    counts[M] = np.minimum(ceil_div(wanted, counts[N]), most[M])
     if splits_k:
         counts[K] = slices
     return counts
@@ -166,7 +167,7 @@ def _counts(route: Route, boxes: Boxes, parts: Floats, *, splits_k: bool) -> Int
 def _slices(route: Route, boxes: Boxes, parts: Ints) -> Ints:
     """Small results are mostly packing, and short slices mostly adding up, which one thread does alone."""
     results, depth = boxes.extents[M] * boxes.extents[N], boxes.extents[K]
-    most = np.minimum(_ceil_div(depth, boxes.chunks[K]), _MOST_SLICES)
+    most = np.minimum(ceil_div(depth, boxes.chunks[K]), _MOST_SLICES)
     if route.mainloop == "tiles":
         side = np.minimum(np.cbrt(results / parts * depth / _DEPTH_PER_SIDE).astype(np.int64) + 1, _LONGEST_SIDE)
         area, most = side * side, np.minimum(most, np.sqrt(depth / _DEPTH_PER_SLICE).astype(np.int64))
@@ -181,8 +182,8 @@ def _cut(route: Route, boxes: Boxes, counts: Ints) -> Boxes:
     if counts.max(initial=0) <= 1:
         return boxes
     extents = np.maximum(boxes.extents, 1)
-    lengths = _round_up(_ceil_div(extents, np.maximum(counts, 1)), _multiples(route))
-    counts = _ceil_div(extents, lengths)
+    lengths = round_up(ceil_div(extents, np.maximum(counts, 1)), _multiples(route))
+    counts = ceil_div(extents, lengths)
     owner, rest = expand(counts.prod(axis=0))
     boxes, lengths, counts = boxes.take(owner), lengths[:, owner], counts[:, owner]
     index = np.empty_like(counts)
@@ -194,14 +195,6 @@ def _cut(route: Route, boxes: Boxes, counts: Ints) -> Boxes:
 
 def _even(extents: Ints, limit: Ints | int, multiple: Ints | int) -> Ints:
     """The shortest length that covers an extent in as few parts as the limit does, once that is a multiple too."""
-    multiples = _ceil_div(np.maximum(extents, 1), multiple)
-    parts = _ceil_div(multiples, np.maximum(limit // multiple, 1))
-    return _ceil_div(multiples, parts) * multiple
-
-
-def _ceil_div(a: Ints, b: Ints | int) -> Ints:
-    return (a + (b - 1)) // b
-
-
-def _round_up(a: Ints, multiple: Ints | int) -> Ints:
-    return _ceil_div(a, multiple) * multiple
+    multiples = ceil_div(np.maximum(extents, 1), multiple)
+    parts = ceil_div(multiples, np.maximum(limit // multiple, 1))
+    return ceil_div(multiples, parts) * multiple

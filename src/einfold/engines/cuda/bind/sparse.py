@@ -89,12 +89,8 @@ def _bits(choice: SparseChoice, roles: set[str] | frozenset[str]) -> int:
 
 def _shared_params(choice: SparseChoice, image: Image) -> tuple[Records, dict[str, int]]:
     """Adds the tables that all launches read. Then where each tensor's blocks are."""
-    problem, params, (a, b, _, _), (m, n) = (
-        choice.problem,
-        np.zeros((), PARAMS),
-        [*_roles(choice)],
-        [*_free_groups(choice)],
-    )
+    problem, params = choice.problem, np.zeros((), PARAMS)
+    (a, b, _, _), (m, n) = [*_roles(choice)], [*_free_groups(choice)]
     rows, columns, terms = problem.sectors.rows, problem.sectors.columns, problem.sectors.terms
     starts = {group: image.add(problem.starts[group]) for group in (m, n, "k")}  # `prefetch_tables` starts at the first
     blocks = {"m": rows.first_block, "n": columns.first_block, "a": terms.in_a, "b": terms.in_b}
@@ -136,10 +132,8 @@ def _sectors(choice: SparseChoice, part: Part) -> tuple[Records, int]:
     for name, group in zip("mnk", _free_groups(choice) + "k", strict=True):
         span, pieces = records[name], problem.pieces[group]
         span["size"], span["first"], span["count"] = problem.sizes[group][own], pieces.first[own], pieces.count[own]
-    records["batch"], records["batch_size"] = (
-        piece_records(choice.rank, problem.extents["l"][own]),
-        problem.sizes["l"][own],
-    )
+    records["batch"] = piece_records(choice.rank, problem.extents["l"][own])
+    records["batch_size"] = problem.sizes["l"][own]
     records["first_result"] = problem.sectors.first_result[own]
     records["result_step"] = 1
     records["result_step"][:, int(choice.swapped)] = problem.sectors.columns.count[own]
@@ -158,7 +152,7 @@ def _for_adding(sectors: Records, units: Ints, part: Part) -> tuple[Records, Int
         return sectors, units
     across = sectors["batch_size"] * sectors["tiles"][:, 1]
     rows = min(ceil_div(int((sectors["m"]["size"] * across).sum()) * 5 // 4, part.slots), part.tiling.rows)
-    sectors["tile"][:, 0], sectors["tiles"][:, 0] = rows, -(-sectors["m"]["size"] // rows)
+    sectors["tile"][:, 0], sectors["tiles"][:, 0] = rows, ceil_div(sectors["m"]["size"], rows)
     return sectors, across * sectors["tiles"][:, 0]
 
 

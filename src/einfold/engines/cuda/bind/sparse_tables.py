@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from einfold.core.rounding import ceil_div
+from einfold.core.rounding import round_up
 from einfold.core.sparse.index_arrays import Ints
 from einfold.engines.cuda.gpu import LINE_BYTES
 
@@ -76,7 +76,7 @@ class Image:
     def add(self, table: Records) -> int:
         at = self._size
         self._tables[at] = table
-        self._size += ceil_div(table.nbytes + 1, LINE_BYTES) * LINE_BYTES
+        self._size += round_up(table.nbytes + 1, LINE_BYTES)
         return at
 
     def joined(self) -> NDArray[np.uint8]:

@@ -97,8 +97,7 @@ def _setup(design: Design, problem: Problem, stores: Runs, types: Types) -> Setu
     fills = (store.fill.vector_width, store.fill.run_positions) if store.fill else None
     varies_with_row = tuple(map(any, zip(*problem.m, strict=True)))[2:]
     staging = Staging(design.epilogue, stores, fills, varies_with_row, digits)
-    has_ragged_columns = bool(problem.grouping) and not problem.sums_runs
-    shapes = BoxShape.of(a.boxes) if a.boxes else None, BoxShape.of(b.boxes, has_ragged_columns) if b.boxes else None
+    shapes = BoxShape.of(a.boxes) if a.boxes else None, BoxShape.of(b.boxes, problem.keeps_runs) if b.boxes else None
     return Setup(kernel, types, shared, staging, *shapes, design.cluster, design.b_is_resident)
 
 
@@ -158,7 +157,7 @@ def _clusters(design: Design) -> int:
 def _raster(design: Design) -> tuple[int, ...]:
     """The cluster and the `Rasterisation`, with which both schedulers start."""
     (rows, columns), height = design.grid, design.raster_height
-    if design.problem.grouping and not design.problem.sums_runs:  # its table gives the order
+    if design.problem.keeps_runs:  # its table gives the order
         rows = columns = height = 1
     last_strip = (rows - 1) // height
     return (

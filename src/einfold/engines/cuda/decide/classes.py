@@ -116,7 +116,7 @@ def _grain(problem: Problem, gpu: Gpu) -> Grain | None:
     m, n, k, l = size(problem.m), size(problem.n), size(problem.k), size(problem.l)
     rates, dtype = gpu.rates, problem.a.dtype
     moving = l * ((m + n) * k + m * n) * dtype.size / rates.bandwidth
-    floor = max(moving, 2 * dtype.parts**2 * m * n * k * l / rates.peak_flops[dtype.part_size.bit_length() - 1])
+    floor = max(moving, 2 * dtype.parts**2 * m * n * k * l / rates.peak_for_width(dtype.part_size))
     grains: tuple[Grain, ...] = GRAINS
     if problem.term_scales:
         grains = _GRAINS_FOR_SCALES

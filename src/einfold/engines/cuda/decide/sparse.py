@@ -61,13 +61,12 @@ def decide_sparse(
         shares = [(works[kernel], np.flatnonzero(best == i)) for i, kernel in enumerate(chosen)]
         return [(work, best_split(work, shapes, own, dtype, gpu, may_split)) for work, own in shares if len(own)]
 
-    pair = min(combinations(range(len(works)), 2), key=lambda two: costs[[*two]].min(axis=0).sum(), default=(0,))
     totals = costs.sum(axis=1)
-    hopeful = [(kernel,) for kernel in np.flatnonzero(totals <= 3 * totals.min()).tolist()]
-    candidates = map(
-        shared_out, [*hopeful, pair] if costs[[*pair]].min(axis=0).sum() < 0.97 * totals.min() else hopeful
-    )
-    best = min(candidates, key=lambda shares: sum(split.seconds for _, split in shares))
+    hopeful: list[Sequence[int]] = [(kernel,) for kernel in np.flatnonzero(totals <= 3 * totals.min()).tolist()]
+    pairs = {two: costs[[*two]].min(axis=0).sum() for two in combinations(range(len(works)), 2)}
+    if pairs and pairs[pair := min(pairs, key=pairs.__getitem__)] < 0.97 * totals.min():
+        hopeful.append(pair)
+    best = min(map(shared_out, hopeful), key=lambda shares: sum(split.seconds for _, split in shares))
     parts = tuple(_part(work, split, live, shape_of, gpu) for work, split in best)
     if any((part.units * part.splits).sum() > MAX_INDEX for part in parts):
         raise ValueError(f"On a GPU, a block-sparse contraction may have {MAX_INDEX} tiles.")

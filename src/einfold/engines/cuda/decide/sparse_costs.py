@@ -3,18 +3,16 @@
 Times are in cycles of one multiprocessor. The constants were read off the times of forced kernels on a Hopper GPU.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from einfold.core.dtypes import DType
-from einfold.core.sparse.index_arrays import Ints
+from einfold.core.rounding import ceil_div, round_up
+from einfold.core.sparse.index_arrays import Floats, Ints
 from einfold.engines.cuda.gpu import WARP, Gpu
 
 from .sparse_tilings import Tiling, stage_depth
-
-Floats: TypeAlias = NDArray[np.float64]
 
 LOOP_WARPS = 4  # in a block of sparse_loop.cuh
 _LOOP_WARPS_AT_ONCE = 16
@@ -49,7 +47,7 @@ class Work(NamedTuple):
     latency: Floats  # of a step, if the unit has the multiprocessor to itself
 
     def cycles(self, depth: Ints) -> Floats:
-        return self.fixed + self.per_step * _ceil_div(depth, self.step)
+        return self.fixed + self.per_step * ceil_div(depth, self.step)
 
 
 class Split(NamedTuple):
@@ -59,17 +57,13 @@ class Split(NamedTuple):
     seconds: float
 
 
-def _ceil_div(count: Ints, size: Ints | int) -> Ints:
-    return -(-count // size)
-
-
 def tiled(tiling: Tiling, shapes: Shapes, dtype: DType) -> Work:
     """Columns are shared out evenly, since a narrow tile has fewer products. A short one has as many."""
     step, lines = stage_depth(dtype), tiling.rows + tiling.columns
-    down = _ceil_div(shapes.m, tiling.rows)
-    columns = _ceil_div(_ceil_div(shapes.n, _ceil_div(shapes.n, tiling.columns)), 8) * 8
-    across = _ceil_div(shapes.n, columns)
-    products = tiling.rows * (_ceil_div(columns, 16) * 16.0) * step * dtype.parts**2 / _MULTIPLY_ADDS
+    down = ceil_div(shapes.m, tiling.rows)
+    columns = round_up(ceil_div(shapes.n, ceil_div(shapes.n, tiling.columns)), 8)
+    across = ceil_div(shapes.n, columns)
+    products = tiling.rows * round_up(columns, 16) * step * dtype.parts**2 / _MULTIPLY_ADDS
     result_bytes = shapes.m / down * shapes.n / across * dtype.size
     if tiling.has_producers:
         new_pieces = (shapes.pieces - 1) * step / np.maximum(shapes.k, step)
@@ -91,7 +85,7 @@ def looped(shapes: Shapes, reads_along_k: bool, gpu: Gpu) -> Work:
     lanes = 1 << np.log2(lanes).astype(np.int64)
     repeats = int(np.clip(outputs * lanes @ shapes.sectors // (2 * all_lanes), 1, 32))
     each = repeats * WARP // lanes
-    units, turns = _ceil_div(outputs, each), np.minimum(repeats, _ceil_div(outputs * lanes, WARP))
+    units, turns = ceil_div(outputs, each), np.minimum(repeats, ceil_div(outputs * lanes, WARP))
     step, is_map = 4 * lanes, shapes.k == 1
     new_pieces = np.minimum(shapes.pieces * step / np.maximum(shapes.k, 1), 4)
     per_step = turns * np.where(is_map, 30, 60 + 80 * new_pieces)
@@ -105,12 +99,12 @@ def best_split(work: Work, shapes: Shapes, own: Ints, dtype: DType, gpu: Gpu, ma
     rates, multiprocessors = gpu.rates, gpu.multiprocessors
     own = own[np.argsort(-work.cycles(shapes.k)[own], kind="stable")]
     fixed, per_step, latency, step = work.fixed[own], work.per_step[own], work.latency[own], work.step[own]
-    steps, units = _ceil_div(shapes.k[own], step), (work.units * shapes.sectors)[own]
+    steps, units = ceil_div(shapes.k[own], step), (work.units * shapes.sectors)[own]
     result_bytes = (shapes.l * shapes.m * shapes.n * shapes.sectors)[own] * dtype.size
 
     def split_into(wanted: Ints | int) -> Split:
-        each = np.minimum(np.maximum(_ceil_div(steps, wanted), 1), _DEEPEST // step)
-        splits = np.maximum(_ceil_div(steps, each), 1)
+        each = np.minimum(np.maximum(ceil_div(steps, wanted), 1), _DEEPEST // step)
+        splits = np.maximum(ceil_div(steps, each), 1)
         busy = units * (fixed * splits + per_step * steps) / multiprocessors
         total, later = busy.sum(), busy.sum() - busy.cumsum()
         tail = ((fixed + per_step * each) * work.at_once / 2 - later).max()

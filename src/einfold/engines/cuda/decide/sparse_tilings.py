@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from einfold.core.dtypes import DType
-from einfold.core.rounding import ceil_div
+from einfold.core.rounding import ceil_div, round_up
 from einfold.engines.cuda.gpu import LINE_BYTES, WARP, Gpu
 from einfold.engines.cuda.limits import MAX_INDEX
 
@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
         """A short sum uses fewer stages."""
         lines, terms = self.rows + self.columns, stage_depth(dtype)
         positions = lines + 4 * (4 * WARP if self.has_producers else 2 * terms) + 1
-        head = ceil_div(4 * (rank + 1) * positions + 4 * lines + 32 + 16 * self.stages, LINE_BYTES) * LINE_BYTES
+        head = round_up(4 * (rank + 1) * positions + 4 * lines + 32 + 16 * self.stages, LINE_BYTES)
         ring = min(self.stages, ceil_div(depth, terms)) * lines * terms
         return head + max(ring, self.rows * (self.columns + 1)) * dtype.size
 

@@ -125,14 +125,15 @@ class Device:
             call(self._cu.cuCtxPopCurrent)
 
     @contextmanager
-    def _beside_captures(self) -> Iterator[None]:
-        """Loading a module may allocate, which any thread's graph capture forbids unless this thread opts out."""
+    def _allocating(self) -> Iterator[None]:
+        """Any thread's graph capture forbids allocating, as loading a module may do, unless this thread opts out."""
         exchange = self._cu.cuThreadExchangeStreamCaptureMode
-        before = call(exchange, self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            yield
-        finally:
-            call(exchange, before)
+        with self.current():
+            before = call(exchange, self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                yield
+            finally:
+                call(exchange, before)
 
     def load(self, source: str) -> Any:
         if source not in self._functions:
@@ -247,11 +248,6 @@ class Device:
     @cached_property
     def _tables(self) -> TablePool:
         return TablePool(self._cu, self._allocating)
-
-    @contextmanager
-    def _allocating(self) -> Iterator[None]:
-        with self.current(), self._beside_captures():
-            yield
 
     def fill(self, address: int, value: bytes, count: int, stream: int) -> None:
         memset = getattr(self._cu, f"cuMemsetD{8 * len(value)}Async")

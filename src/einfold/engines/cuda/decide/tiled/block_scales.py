@@ -37,7 +37,7 @@ def terms_per_scale(problem: Problem) -> int:
 def suits_the_kernel(problem: Problem) -> bool:
     """Apart from the operands' types and the depth."""
     roles, grouping, modes = problem.term_scales, problem.grouping, problem.kept + problem.k
-    blocked = {block.label for block in problem.blocks}
+    blocked = problem.blocked_labels
     if grouping and (problem.sums_runs or grouping.label in blocked):
         return False
     reaches = (

@@ -70,7 +70,7 @@ def can_take(problem: Problem, tile: Tile) -> bool:
 
 
 def streams_weights(problem: Problem) -> bool:
-    return bool(problem.grouping) and not problem.sums_runs and problem.mean_run <= _STREAMING_RUN
+    return problem.keeps_runs and problem.mean_run <= _STREAMING_RUN
 
 
 def likely_tiles(problem: Problem, family: Family, gathers: bool) -> list[Tile]:

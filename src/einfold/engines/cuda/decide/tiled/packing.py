@@ -104,7 +104,9 @@ class ResultCopy:
 
     @classmethod
     def of(cls, problem: Problem) -> "ResultCopy | None":
-        """None if it would gain nothing."""
+        """None if it would gain nothing, and for a problem with groups or scales on its terms."""
+        if problem.grouping or problem.term_scales:
+            return None
         order = by_stride(problem.kept, "d")
         if not (order and order[0] in problem.l and size(order) <= MOST_ELEMENTS):
             return None

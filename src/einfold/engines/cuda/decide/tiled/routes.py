@@ -151,14 +151,10 @@ def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat
 
 def all_spaces(problem: Problem, gpu: Gpu, config: Config, limit: float) -> list[SearchSpace]:
     """For the problem itself, and for the one that writes a copy of the result."""
-    spaces, copy = search_spaces(problem, gpu, config, limit), _result_copy(problem)
+    spaces, copy = search_spaces(problem, gpu, config, limit), ResultCopy.of(problem)
     if copy and (left := copy.workspace_left(limit)) >= 0:
         spaces += search_spaces(copy.staged if config.tile_by_label else copy.staged.fused(), gpu, config, left, copy)
     return spaces
-
-
-def _result_copy(problem: Problem) -> ResultCopy | None:
-    return None if problem.grouping or problem.term_scales else ResultCopy.of(problem)
 
 
 def search_spaces(
@@ -192,7 +188,7 @@ def _useful(suitable: list[Family]) -> list[Family]:
 
 
 def route_for(problem: Problem, gpu: Gpu, choice: Choice) -> TiledRoute | None:
-    copy = _result_copy(problem) if "D" in choice.packs else None
+    copy = ResultCopy.of(problem) if "D" in choice.packs else None
     # A tile that was given by label left the staged modes as they were.
     for given in dict.fromkeys((copy.staged.fused(), copy.staged)) if copy else (problem,):
         for design in _designs_like(given, gpu, choice):

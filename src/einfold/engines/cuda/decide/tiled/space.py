@@ -136,9 +136,11 @@ class SearchSpace:
         has_several = len(modes) > 1 or bool(self.constraints.by_label)
         # Where the packs have no say, all share one list, and so what has been worked out about its tilings.
         packs = has_several and packs[0] and group != 1, has_several and packs[1] and group != 0
-        if (key := (group, positions, packs, every)) not in self._tilings and (mode := self._only_cut(group, modes)):
+        if (key := (group, positions, packs, every)) in self._tilings:
+            return self._tilings[key]
+        if mode := self._only_cut(group, modes):
             self._tilings[key] = [Tiling.along(mode, positions, modes, self.problem)]
-        elif key not in self._tilings:
+        else:
             accesses = [self._access(role, group, packs) for role in _GROUP_ROLES[group] if has_several]
             self._tilings[key] = self.constraints.tilings(modes, positions, accesses, every=every)
             self.effort += _PER_TILING * len(self._tilings[key]) * has_several
@@ -161,7 +163,7 @@ class SearchSpace:
             return ragged
         if group == 2:
             return innermost_term(problem)
-        has_blocks = any(block.label == mode.label for block in problem.blocks for mode in modes)
+        has_blocks = any(mode.label in problem.blocked_labels for mode in modes)
         return by_stride(modes, _GROUP_ROLES[group][0])[0] if has_blocks else None
 
     def _access(self, role: Role, group: int, packs: Packs) -> Access:

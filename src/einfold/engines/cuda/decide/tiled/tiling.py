@@ -138,7 +138,7 @@ _NO_BATCH = Tiling((), 1)
 
 def _axes_of_one(modes: Modes, problem: Problem) -> tuple[Axis, ...]:
     """A mode that a scale has in blocks needs an axis of its own."""
-    blocked = tuple([mode for mode in modes if any(block.label == mode.label for block in problem.blocks)])
+    blocked = tuple([mode for mode in modes if mode.label in problem.blocked_labels])
     return tuple([Axis(each, 1) for each in (without(modes, blocked), *zip(blocked)) if each])
 
 
