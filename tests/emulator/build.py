@@ -35,9 +35,10 @@ def runtime_library():
 
 def kernel_library(source, names_lines=False):
     """It links to nothing: the runtime must be loaded first, with its symbols global."""
-    unit = f'#include "keywords.h"\n{source}#include "entry.h"\n'
+    whole = f'#include "keywords.h"\n{source}#include "entry.h"\n'
+    includes, unit = re.fullmatch(r'((?:#include ".+?"\n)+)(.*)', whole, re.DOTALL).groups()
     flags = (*_KERNEL_FLAGS, *_SKIPPED_PASSES, *(() if names_lines else _TRAP_FLAGS))
-    return _build(unit, _included(unit, compiler.headers() | _read("host")), flags)
+    return _build(unit, _included(unit), (*flags, "-include", str(_precompiled_header(includes, flags))))
 
 
 def sanitizing_environment():
@@ -52,9 +53,15 @@ def _read(folder):
     return {path.name: path.read_text("utf-8") for path in sorted((_HERE / folder).iterdir())}
 
 
-def _included(unit, headers):
+@once
+def _precompiled_header(includes, flags):
+    """The name to include it by. Parsing the headers again would be a fifth of each kernel's compile."""
+    return _build(includes, _included(includes), (*flags, "-c", "-x", "c++-header"), ".gch").with_suffix("")
+
+
+def _included(unit):
     """Only these go into the key, so editing one kernel does not rebuild the others."""
-    found, unread = {}, [unit]
+    headers, found, unread = compiler.headers() | _read("host"), {}, [unit]
     while unread:
         for name in re.findall(r'#include "(.+)"', unread.pop()):
             if name not in found:
@@ -63,22 +70,22 @@ def _included(unit, headers):
     return found
 
 
-def _build(unit, files, own_flags):
+def _build(unit, files, own_flags, suffix=".so"):
     flags = (*_COMMON_FLAGS, *_SANITIZER_FLAGS, *own_flags)
     key = repr((unit, files, flags, _gxx("--version")))
-    library = _FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
+    built = _FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"
     _FOLDER.mkdir(parents=True, exist_ok=True)
-    with library.with_suffix(".lock").open("w") as lock:
+    with built.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # whoever comes second waits, and finds it built
-        if not library.exists():
+        if not built.exists():
             # A quoted include looks beside its own file first, so the headers are staged together.
             with tempfile.TemporaryDirectory(dir=_FOLDER) as name:
                 stage = Path(name)
                 for file, text in (files | {"unit.cpp": unit}).items():
                     (stage / file).write_text(text, "utf-8")
-                _gxx(*flags, "unit.cpp", "-o", "unit.so", folder=stage)
-                (stage / "unit.so").replace(library)
-    return library
+                _gxx(*flags, "unit.cpp", "-o", "output", folder=stage)
+                (stage / "output").replace(built)
+    return built
 
 
 @once
