@@ -67,13 +67,20 @@ def pytest_sessionstart():
         os.environ.pop(name, None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collecting makes is kept to the end, so the garbage collector would walk through it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)  # a run that has deselected the GPU's tests need not import torch
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU and a CUDA build of torch"))
-
-
-def pytest_collection_finish():
-    """Every full collection of garbage would otherwise walk through all of torch and all the tests."""
-    gc.freeze()
-    gc.set_threshold(20_000)

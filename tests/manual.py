@@ -9,6 +9,7 @@ block is no plain example:
 """
 
 import doctest
+from functools import cache as once
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Block(NamedTuple):
         return f"{self.page}:{self.line}"
 
 
+@once
 def tokens(path):
     return MarkdownIt().enable("table").parse(path.read_text("utf-8"))
 
