@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 from einfold.arrays.spec import dense_strides
 from einfold.core.dtypes import DType, accumulator_for, complex64, float32, holds, is_inexact, real_type
-from einfold.core.problem import Element, Mode, Problem, Role, ScaleBlock, grouped
+from einfold.core.problem import Element, Mode, Problem, Role, grouped
 from einfold.core.rounding import ceil_div
 from einfold.engines.protocol import Schedule
 
 from . import tensors
 from .contraction import Contraction
+from .fusion import ClosingDot, LastProducts, may_fuse
 from .notation import Subscripts
 from .operand_order import Product
 from .request import UNSCALED
-from .tensors import ABSENT, FIRST_OPERAND, NO_TERM, Temporary, Term
+from .tensors import FIRST_OPERAND, NO_TERM, Temporary, Term
 
 PRESUM_SAVING = 1 << 15  # the multiplications that a pass of its own must save
 _SINGLE = (float32, complex64)
@@ -93,51 +94,32 @@ class Lowering:
             partner = self._terms.get(other) or labels[other]
             layout = tensors.suiting_next_step(product.labels, factors, partner, consumer.labels, self._extents)
             self.layouts[product.number] = layout
-            may_fuse = product is products[-2] and self._may_fuse
-            if may_fuse and (pair := self._tensor_and_diagonal(factors, product, self._terms[other])):
-                self._terms[product.number], self._diagonal["scale_a"] = pair
-            elif may_fuse and (sums := self._with_closing_dot(factors, product, self._terms[other])):
-                self._terms = {0: sums}
-            else:
+            is_fusable = product is products[-2] and not self.pieces and may_fuse(self._call)
+            if not (is_fusable and self._fuse(LastProducts(factors, product, self._terms[other], self._result))):
                 self._terms[product.number] = self._reduced("multiply", factors, layout, self._types.intermediate)
 
-    @property
-    def _may_fuse(self) -> bool:
-        """Whether the last two products may be one. A Config is for the last, as it stands."""
-        request = self._call.request
-        return not (self.pieces or request.config or request.dtype or self._call.epilogue_inputs)
+    def _fuse(self, last: LastProducts) -> bool:
+        """Whether the engine takes the last two products as one. If so, the terms are now those of the main step."""
 
-    def _tensor_and_diagonal(self, factors: list[Term], product: Product, partner: Term) -> list[Term] | None:
-        """If the product only weights the terms of the last one, and the engine would sooner do that in its loads."""
-        diagonal, tensor = sorted(factors, key=lambda term: len(term.strides))
-        is_shared = all(tensor.strides.get(label) and partner.strides.get(label) for label in diagonal.strides)
-        if not is_shared or tensor.strides.keys() - product.labels:
-            return None
-        problem = self._scaled_product([tensor, partner], self._result, diagonal).problem
-        return [tensor, diagonal] if problem.term_scales and self._call.engine.scales_terms(problem) else None
+        def problem_of(factors: list[Term], d: Term, scale: Term) -> Problem:
+            return self._scaled_product(factors, d, scale).problem
 
-    def _with_closing_dot(self, factors: list[Term], product: Product, partner: Term) -> Term | None:
-        """If the last product only multiplies this one by `partner` and sums, the engine may do most of that at once.
+        if pair := last.tensor_and_diagonal(self._call.engine, problem_of):
+            self._terms[last.product.number], self._diagonal["scale_a"] = pair
+        elif dot := last.closing_dot(self._call.engine, problem_of, self._extents, self._types.accumulator):
+            self._terms = {0: self._sums_of_blocks(last, dot)}
+        else:
+            return False
+        return True
 
-        It adds the results up in blocks along one label. This returns those sums, which are all that is left to add.
-        """
-        a, b = (term.strides for term in factors)
-        layout = tensors.outermost_first(product.labels, factors)
-        summed = [label for label in layout if label not in self._result.strides]
-        own = [label for label in summed if bool(a.get(label)) != bool(b.get(label))]
-        if not own or partner.strides.keys() - product.labels:
-            return None
-        label, accumulator = max(own, key=self._extents.__getitem__), self._types.accumulator
-        layout = [label, *(other for other in layout if other != label)]
-        strides = dense_strides([self._extents[each] for each in layout])
-        whole = Term(ABSENT, dict(zip(layout, strides, strict=True)), Element(accumulator))
-        if not (width := self._call.engine.dot_width(self._scaled_product(factors, whole, partner).problem, label)):
-            return None
+    def _sums_of_blocks(self, last: LastProducts, dot: ClosingDot) -> Term:
+        """Writes the step that ends in the dot. Its sums are all that is left to add."""
+        label, *others = dot.whole.strides
         blocks = f"({label})"
-        self._extents[blocks] = ceil_div(self._extents[label], width)
-        sums = self._temporary([blocks, *layout[1:]], accumulator)
-        step = self._scaled_product(factors, whole._replace(slot=sums.slot), partner)
-        self.steps.append(step._replace(problem=replace(step.problem, blocks=(ScaleBlock("d", label, width),))))
+        self._extents[blocks] = ceil_div(self._extents[label], dot.block.length)
+        sums = self._temporary([blocks, *others], self._types.accumulator)
+        step = self._scaled_product(last.factors, dot.whole._replace(slot=sums.slot), last.partner)
+        self.steps.append(step._replace(problem=replace(step.problem, blocks=(dot.block,))))
         return sums._replace(strides={each: by for each, by in sums.strides.items() if self._extents[each] > 1})
 
     def _scaled_product(self, factors: list[Term], d: Term, scale: Term) -> Step:
