@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INSTALLER ?= $(BIN)/python -m pip install
 
 # The CUDA extra follows the driver. With no driver it is still needed: the tests compile kernels with NVRTC.
 CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13)
@@ -35,9 +36,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install $(PIP_OPTIONS) --editable '.[bench,dev,$(CUDA)]' '$(TORCH)' '$(NVRTC)'
+	$(INSTALLER) --editable '.[bench,dev,$(CUDA)]' '$(TORCH)' '$(NVRTC)'
 	touch $@
 
 $(INSTALLED)-hosts: $(INSTALLED)
-	$(BIN)/python -m pip install $(PIP_OPTIONS) --editable '.[hosts]' '$(TORCH)'
+	$(INSTALLER) --editable '.[hosts]' '$(TORCH)'
 	touch $@
