@@ -83,3 +83,16 @@ def test_sums_vectors_and_outer_products_read_only_the_operand(subscripts, dtype
             plan = einfold.plan(subscripts, *operands)
         assert reads_in_place(plan)
         assert_array_equal(plan(*operands), np.einsum(subscripts, *operands))
+
+
+@pytest.mark.parametrize("run", [64, 72, 83, 200])
+@pytest.mark.parametrize(("a_gap", "d_gap"), [(0, 0), (8, 0), (0, 8), (3, 3)])
+def test_an_outer_product_whose_runs_are_adjacent_in_some_tensors(run, a_gap, d_gap):
+    a, b = small_ints((3, run + a_gap), "float32")[:, :run], small_ints((9,), "float32")
+    padded, expected = np.full((2, 9, 3, run + d_gap), 7, "float32")
+    expected[..., :run] = np.einsum("mj,n->nmj", a, b)
+    with in_kernels():
+        plan = einfold.plan("mj,n->nmj", a, b, out=padded[..., :run])
+    assert "thin product" in str(plan)
+    plan(a, b, out=padded[..., :run])
+    assert_array_equal(padded, expected)

@@ -57,9 +57,12 @@ class Block(ctypes.Structure):
 
 
 class Places(ctypes.Structure):
-    """Tables of offsets: one for each vector of rows, and one for each column."""
+    """Tables of offsets: one for each vector of rows, and one for each column.
 
-    _fields_ = words("vectors", "columns")
+    `adjacent` counts the first vectors that lie one right after another.
+    """
+
+    _fields_ = words("vectors", "columns", "adjacent")
 
 
 class Loop(ctypes.Structure):

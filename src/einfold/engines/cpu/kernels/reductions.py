@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from einfold.core.dtypes import DType
 from einfold.engines.cpu.decide.design import CHAINS, LONGEST_CHAIN, STEPS_PER_COMPENSATION
-from einfold.engines.cpu.target import Target
+from einfold.engines.cpu.target import LINE_BYTES, Target
 
 from .code import INT32, Code, Record, Value, Variable, concatenate
 from .mainloops import Arguments
@@ -149,34 +149,49 @@ def axpys(module: Any, target: Target, dtype: DType, has_b: bool) -> None:
 
 def _axpys(step: Arguments, first: Value, count: int, dtype: DType, lanes: int, has_b: bool) -> None:
     code, vector, vectors = step.a.code, vector_type(dtype, lanes), step.block.vectors
-    in_a, in_results = Record(Places, step.block.in_a), Record(Places, step.places).vectors
+    in_a, in_results, zero = Record(Places, step.block.in_a), Record(Places, step.places), code.constant(0)
     runs = [step.a + (in_a.columns + 8 * (first + k)).load() for k in range(count)]
     terms = [broadcast(step.b + (first + k) * dtype.size, dtype, lanes) if has_b else None for k in range(count)]
     # The processor prefetches runs that lie in pages of their own, but not several in one page.
-    rows, spacing = in_a.vectors, runs[-1] - runs[0]
+    rows, results, spacing = in_a.vectors, in_results.vectors, runs[-1] - runs[0]
     ahead = (spacing < (count - 1) * _AHEAD_BYTES).select(spacing + _AHEAD_BYTES, 0)
 
-    def subtotal(index: Value) -> Value:
-        total, row = _Sum(step, dtype, lanes, has_b), (rows + 8 * index).load()
+    def subtotal(row: Value) -> Value:
+        total = _Sum(step, dtype, lanes, has_b)
         for run, term in zip(runs, terms, strict=True):
             total.add_terms((run + row).load(vector), term)
             if count > 1:
                 (run + (row + ahead)).prefetch()
         return total.value
 
+    def row_of(index: Value) -> Value:
+        return (rows + 8 * index).load()
+
     def place(index: Value) -> Value:
-        return step.accumulators + (in_results + 8 * index).load()
+        return step.accumulators + (results + 8 * index).load()
+
+    def store_adjacent() -> Value:
+        """Whole cache lines of an outer product's D, which need no tables. Returns the vectors that it has stored."""
+        vector_bytes = lanes * dtype.size
+        stored = in_a.adjacent.at_most(in_results.adjacent)
+        stored -= stored % (LINE_BYTES // vector_bytes)
+        row, result = row_of(zero), place(zero)
+        for line in code.range(0, stored * vector_bytes, LINE_BYTES):
+            (result + line + _AHEAD_BYTES).prefetch()
+            for offset in range(0, LINE_BYTES, vector_bytes):
+                (result + line + offset).store(subtotal(row + line + offset))
+        return stored
 
     with code.when((step.adds | first).equals(0)):
-        for index in code.range(0, vectors):
+        for index in code.range(store_adjacent() if count == 1 else 0, vectors):
             if count == 1:  # in an outer product, this is D
                 (place(index) + _AHEAD_BYTES).prefetch()
-            place(index).store(subtotal(index))
+            place(index).store(subtotal(row_of(index)))
     with code.when((step.adds | first).differs(0)):
         # A run's last vector may overlap the one before it, so it is loaded before that one is stored.
-        before = Variable(place(code.constant(0)).load(vector))
+        before = Variable(place(zero).load(vector))
         for index in code.range(0, vectors):
-            total = plus(before.value, subtotal(index), dtype)
+            total = plus(before.value, subtotal(row_of(index)), dtype)
             before.value = place((index + 1).at_most(vectors - 1)).load(vector)
             place(index).store(total)
 

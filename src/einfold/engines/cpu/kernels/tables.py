@@ -169,11 +169,16 @@ class _Writer:
     ) -> Value:
         """The last column is repeated, for a tile that has one to spare."""
         rows, others = self._kept.array(Word, vectors.count), self._kept.array(Word, columns.count + 1)
+        adjacent = Variable(self._code.constant(0))
+        vector_bytes = self._geometry("a").tensor.lanes * self._template.accumulator_bytes
         for vector in vectors:
-            rows.append(of_row(vector.in_panel))
+            before, offset = rows.count, of_row(vector.in_panel)
+            rows.append(offset)
+            with self._code.when(adjacent.value.equals(before) & offset.equals(rows[0].value + before * vector_bytes)):
+                adjacent.value += 1
         for column in self._code.range(0, columns.count + 1):
             others.append(of_column(columns[column.at_most(columns.count - 1)]))
-        return self._kept.record(Places, rows[0].address, others[0].address).address
+        return self._kept.record(Places, rows[0].address, others[0].address, adjacent.value).address
 
 
 def _are_whole(vectors: Array, rows: Array, lanes: Value, element_bytes: Value) -> Value:
