@@ -28,7 +28,10 @@ from .tensors import ABSENT, FIRST_OPERAND, RESULT
 Planner = Callable[[Call], Program]
 # Takes the operands, followed by those of the EXTRAS that the call has; alpha; beta.
 ArrayFunction = Callable[[tuple[Array, ...], Number, Number], Array]
-_PLAIN_SLOTS = FIRST_OPERAND, FIRST_OPERAND + 1, ABSENT, RESULT, ABSENT, ABSENT
+_PLAIN_SLOTS = {  # by the number of operands
+    1: (FIRST_OPERAND, ABSENT, ABSENT, RESULT, ABSENT, ABSENT),
+    2: (FIRST_OPERAND, FIRST_OPERAND + 1, ABSENT, RESULT, ABSENT, ABSENT),
+}
 _MAY_NOT_FIT = 1 << 32  # bytes
 
 
@@ -56,16 +59,16 @@ def _load_program(call: Call, program: Program, library: Library, plan: Planner)
         return viewer_for(program.equation, library)
     if program.shortcut and library is NUMPY and not call.buffer:  # a Plan's program may meet other arrays
         return _announcing(program, program.shortcut.run) if listeners else program.shortcut.run
-    if _is_one_product(call, program) and library.has_streams and not listeners:
-        return _OneProduct(call, program, library, plan).run
+    if _is_one_step(call, program) and library.has_streams and not listeners:
+        return _OneStep(call, program, library, plan).run
     return _AnySteps(call, program, library, plan).run
 
 
-def _is_one_product(call: Call, program: Program) -> bool:
+def _is_one_step(call: Call, program: Program) -> bool:
     if program.workspace_size or program.drops_imaginary or call.scaling != UNSCALED or any(call.extras):
         return False
-    is_one_step = len(program.steps) == 1 and program.steps[0].slots == _PLAIN_SLOTS
-    return is_one_step and len(call.operands) == 2 and bool(program.result.shape)
+    is_plain = len(program.steps) == 1 and program.steps[0].slots == _PLAIN_SLOTS.get(len(call.operands))
+    return is_plain and bool(program.result.shape)
 
 
 def viewer_for(equation: Equation, library: Library) -> ArrayFunction:
@@ -131,16 +134,16 @@ class _FollowingTf32:
         return self._other(arrays, alpha, beta)
 
 
-class _OneProduct:
-    """What `_AnySteps` comes to in the commonest call: one bare step from A and B to a new array.
+class _OneStep:
+    """What `_AnySteps` comes to in the commonest call: one bare step from the operands to a new array.
 
     It keeps nothing of the plan, so that thousands of them take little memory and little of the collector's time.
     """
 
-    __slots__ = "_address", "_alpha", "_beta", "_current_stream", "_launcher", "_new_result", "_precision"
+    __slots__ = "_address", "_alpha", "_beta", "_current_stream", "_has_b", "_launcher", "_new_result", "_precision"
 
     def __init__(self, call: Call, program: Program, library: Library, plan: Planner) -> None:
-        (step,) = program.steps
+        (step,), self._has_b = program.steps, len(call.operands) == 2
         self._precision = _FollowingTf32.if_needed(call, program, library, plan)
         self._new_result = _allocator(program.result, "result", library)
         self._address, self._current_stream = library.address, library.stream_reader(program.result.device)
@@ -152,8 +155,8 @@ class _OneProduct:
         if (precision := self._precision) and precision.allows_tf32() != precision.tf32:
             return precision.run_at_other(arrays, alpha, beta)
         launch, address, new_result, stream = self._launcher, self._address, self._new_result, self._current_stream
-        (a, b), result = arrays, new_result()
-        launch((address(a), address(b), 0, address(result), 0, 0, 0), self._alpha, self._beta, stream())
+        a, b, result = address(arrays[0]), address(arrays[1]) if self._has_b else 0, new_result()
+        launch((a, b, 0, address(result), 0, 0, 0), self._alpha, self._beta, stream())
         return result
 
 
