@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 # and all that einfold does with it is to advise. So do the variables that choose a GPU, a cache or the tests' length.
 SETTINGS = (
     *("EINFOLD_DEBUG", "EINFOLD_RECORD", "EINFOLD_RECORD_TRACE"),
-    *("OMP_NUM_THREADS", "MKL_NUM_THREADS"),
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMPY_MADVISE_HUGEPAGE"),
     *("CUPY_TF32", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
     *("JAX_DEFAULT_MATMUL_PRECISION", "JAX_ENABLE_X64"),
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NCCL_COMM_BLOCKING"),

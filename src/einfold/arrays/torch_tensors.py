@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from einfold.core.dtypes import DType
+from einfold.core.huge_pages import ask_for_huge_pages, wants_huge_pages
 from einfold.core.interop import dtype_of
 from einfold.core.problem import MAX_ALIGNMENT, Activation, alignment_of
 
@@ -146,7 +147,8 @@ class Torch(Library):
         torch.autograd.graph.increment_version(array)
 
     def allocator(self, spec: Spec, name: str) -> Callable[[], Array]:
-        return _Allocator(spec, name).allocate
+        allocate = _Allocator(spec, name).allocate
+        return partial(_in_huge_pages, allocate) if spec.device == "cpu" and wants_huge_pages(spec.nbytes) else allocate
 
     def permute(self, array: Array, axes: Sequence[int]) -> Array:
         return array.permute(axes)
@@ -229,6 +231,12 @@ class _Allocator:
     @property
     def _spec(self) -> Spec:
         return Spec(self._shape, self._dtype, device=self._device)
+
+
+def _in_huge_pages(allocate: Callable[[], Array]) -> Array:
+    tensor = allocate()
+    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 @cache
