@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from cpu_forcing import on_threads, small_ints
+from cpu_forcing import in_kernels, on_threads, small_ints
 from numpy.testing import assert_array_equal
 
 import einfold
@@ -171,3 +171,11 @@ def test_a_gemm_of_torch_tensors_leaves_numpys_threads_asleep():
 @pytest.mark.parametrize(("threads", "extent", "is_blas"), [(4, 800, False), (4, 400, True), (2, 800, True)])
 def test_a_brief_matrix_vector_product_leaves_no_threads_of_blas_spinning(threads, extent, is_blas):
     assert ("route BLAS" in printed("ik,k", (extent, extent), (extent,), threads=threads)) == is_blas
+
+
+def test_a_large_result_with_a_short_innermost_mode_is_stored_in_whole_vectors():
+    a, b = Spec((16, 24, 320), "float32"), Spec((400, 12, 24), "float32")
+    with in_kernels("avx2"), on_threads(2):
+        (step,) = einfold.plan("age,cfg->feca", a, b)._program.steps
+    design = step.schedule.choice.design
+    assert design.arrangement.run(design.blocks, design.arrangement.m, "d") == 16

@@ -8,7 +8,7 @@ from operator import attrgetter, itemgetter
 
 from einfold.core.problem import Modes, Problem, by_stride, size
 from einfold.core.rounding import ceil_div, round_up
-from einfold.engines.cpu.target import Target
+from einfold.engines.cpu.target import LINE_BYTES, Target
 
 from .cost_model import Estimate, Model
 from .design import SCRATCH_BYTES, Arrangement, Box, Design, Mainloop, largest, scratch_bytes
@@ -54,14 +54,21 @@ def arrangements(problem: Problem, target: Target) -> Iterator[Arrangement]:
 
 def _halved(model: Model) -> Estimate:
     """Halve the longest side of the problem, where it reaches furthest in memory, until it suits caches and threads."""
-    arrangement = model.arrangement
+    arrangement, problem = model.arrangement, model.arrangement.problem
     groups, multiples = (arrangement.m, arrangement.n, arrangement.k, arrangement.l), arrangement.multiples
     nearest = [min(filter(None, map(abs, (mode.a, mode.b, mode.d))), default=inf) for mode in arrangement.modes]
     blocks = [extent or 1 for extent in arrangement.extents]
     for mode in arrangement.l:
         blocks[mode] = min(blocks[mode], multiples[mode]) if nearest[mode] == 1 else 1
     cache_bytes = arrangement.target.cache_bytes // (4 if arrangement.is_nest else 2)
-    cache_elements = cache_bytes // arrangement.problem.accumulator.size
+    cache_elements = cache_bytes // problem.accumulator.size
+    line = LINE_BYTES // problem.d.dtype.size if largest(problem, "d", "a", "b") == "d" else 0
+
+    def reach(mode: int) -> float:
+        """If D is the largest tensor, its cache lines are the last to be cut. Each part would fetch the whole line."""
+        if blocks[mode] == 1:
+            return 0
+        return 1 if blocks[mode] <= line and arrangement.modes[mode].d == 1 else blocks[mode] * nearest[mode]
 
     def fits(box: Box) -> bool:
         rows, columns, depth, batch = box
@@ -77,7 +84,7 @@ def _halved(model: Model) -> Estimate:
             if arrangement.has_tiles and max(box[:2]) > _LEAST_SIDE:  # a shorter K would make no more tasks
                 longest = max(box[:2])
         group = arrangement.k if is_too_deep else groups[box.index(longest)]
-        mode = max(group, key=lambda mode: blocks[mode] * nearest[mode] if blocks[mode] > 1 else 0)
+        mode = max(group, key=reach)
         half = ceil_div(blocks[mode], 2)
         blocks[mode] = round_up(half, multiples[mode]) if half > 16 else half
     return model.estimate(tuple(blocks))
