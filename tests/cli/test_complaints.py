@@ -70,3 +70,10 @@ def test_good_input_gets_no_complaint(capsys):
     assert main(["layout", "(2,32):(32,1)"]) == 0
     output = capsys.readouterr()
     assert (output.err, "\x1b" in output.out) == ("", False)
+
+
+def test_calibration_without_torch_says_so(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["calibrate"]) == 2
+    output, errors = capsys.readouterr()
+    assert not output and errors.count("\n") == 1 and "needs torch" in errors

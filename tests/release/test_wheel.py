@@ -11,7 +11,7 @@ from zipfile import ZipFile
 import pytest
 from installing import ROOT, TOUR, run
 
-EXTRAS = ["cuda", "cupy", "jax", "matplotlib", "pytblis", "torch"]
+EXTRAS = ["cuda", "cupy", "jax", "matplotlib", "pytblis", "scipy", "torch"]
 
 
 @pytest.fixture(scope="module")

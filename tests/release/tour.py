@@ -66,7 +66,7 @@ def commands():
 
 
 def refusals():
-    """What needs torch, matplotlib or a CUDA extra says so in one line, as a mistaken command line does."""
+    """What needs torch, SciPy, matplotlib or a CUDA extra says so in one line, as a mistaken command line does."""
     complaints = {
         "explain mk,kn->mn --extents mnk=64 --device cuda": "einfold[cu13]",
         "bench gemm --device cuda": "torch",
@@ -76,7 +76,7 @@ def refusals():
         "bench gemm --plot gemm.png": "`bench` extra",
         "profile --device=cuda": "torch",
         "tune gemm": "torch",
-        "calibrate": "torch",
+        "calibrate": "`calibrate` extra",
         "bench --repeats 0": "--repeats",
         "explain": "Missing argument",
         "polish": "No such command",
