@@ -21,7 +21,10 @@ _SANITIZER_FLAGS = ("-g1", "-fsanitize=address", "--param=asan-stack=0") if SANI
 _RUNTIME_FLAGS = ("-std=c++20", "-O1" if SANITIZING else "-O3", "-fno-semantic-interposition", "-Wall")
 _KERNEL_FLAGS = ("-std=c++17", "-Og", "-fvisibility=hidden", "-fsanitize=alignment", "-nodefaultlibs", "-Wno-psabi")
 # Most kernels run for less time than they take to compile, and these passes gain next to nothing.
-_SKIPPED_PASSES = ("-fno-forward-propagate", "-fno-dce", "-fno-dse", "-fno-cprop-registers", "-fno-reorder-blocks")
+_SKIPPED_PASSES = (
+    *("-fno-forward-propagate", "-fno-dce", "-fno-dse", "-fno-cprop-registers", "-fno-reorder-blocks"),
+    *("-fdisable-rtl-combine", "-fdisable-rtl-cse1", "-fdisable-rtl-postreload"),
+)
 # A third of a kernel's compile would go on the calls that say where a word is misaligned.
 _TRAP_FLAGS = ("-fsanitize-undefined-trap-on-error",)
 
