@@ -41,6 +41,8 @@ BATCH = Sizes((12, 40), (8, 32), (16, 100), (140, 300))  # more tiles than an H1
 RAGGED = Sizes((400, 600), (300, 400), (900, 1400))  # a wave or two of 128 x 8 tiles
 LARGE = Sizes((900, 1500), (600, 900), (60, 200))
 SKINNY = Sizes((1000, 20_000), (1, 6), (1, 8), (1, 3))
+THIN = Sizes((10, 300), (2, 40), (8, 1500), (1, 12))
+GATES = Sizes((1000, 8000), (8, 16), (36, 56))  # too many terms for the pointwise kernel
 LONG = Sizes((1, 40), (1, 3), (500, 8000), (1, 3))
 ELEMENTWISE = Sizes((1, 30), (1, 10), (1, 1), (30, 1000))
 TINY = Sizes((1, 20), (1, 20), (1, 30), (1, 6))
@@ -112,6 +114,10 @@ _DENSE = (
     _forced(_FMA, DEEP),
     Recipe(alike(*HALVES, "int8", "float64", "int32"), RAGGED, tiles=[(128, 8, 32)], is_stream_k=True),
     Recipe(alike("bfloat16", "float32"), LARGE),
+    Recipe(alike(*HALVES, *SINGLES, *DOUBLES), THIN),
+    Recipe(alike(*HALVES, *SINGLES, *DOUBLES), TINY),
+    Recipe(alike(*HALVES, *SINGLES, *DOUBLES), THIN, "direct"),
+    Recipe(alike(*DTYPES), GATES, "streaming"),
 )
 
 EXPERTS = Sizes((60, 1200), (24, 300), (24, 300))

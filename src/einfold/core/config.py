@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 Reduction = Literal["parallel", "serial", "stream"]
 REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
-FAMILIES = ("wgmma", "mma.sync", "fma", "streaming", "general")
+FAMILIES = ("wgmma", "mma.sync", "fma", "direct", "streaming", "general")
 
 
 @dataclass(frozen=True, init=False)

@@ -16,6 +16,7 @@ void poll();
 u32 thread_index();
 u32 block_index();
 u32 block_count();
+u32 block_size();
 u32 cluster_size();
 void expect_uniform(u32 value);
 u32 from_lane(u32 value, u32 lane);

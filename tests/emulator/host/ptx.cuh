@@ -11,6 +11,7 @@ DEVICE u32 thread_index() { return machine::thread_index(); }
 DEVICE u32 thread_index_again() { return thread_index(); }
 DEVICE u32 block_index() { return machine::block_index(); }
 DEVICE u32 block_count() { return machine::block_count(); }
+DEVICE u32 block_size() { return machine::block_size(); }
 
 DEVICE u32 uniform(u32 value) {
   machine::expect_uniform(value);
@@ -106,6 +107,13 @@ DEVICE void copy_box(void* to, const TensorMap* map, const i32 (&at)[5], u64* ba
 
 DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5], u64* barrier) {
   machine::multicast_box(to, map, at, barrier, 0b11);
+}
+
+template <int BYTES> DEVICE void load_global(u32* to, const char* from, bool valid) {
+  for (int i = 0; i < ceil_div(BYTES, 4); ++i) to[i] = 0;
+  if (!valid) return;
+  machine::expect_aligned(from, BYTES, "load from global memory");
+  memcpy(to, from, BYTES);
 }
 
 template <bool SKIPS_L1 = false, class T> DEVICE void store_global(char* to, T word, bool valid) {

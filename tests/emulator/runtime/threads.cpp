@@ -24,6 +24,7 @@ void expect_converged(const char* instruction) {
 u32 thread_index() { return self->index; }
 u32 block_index() { return self->block->index; }
 u32 block_count() { return cluster.launch.blocks; }
+u32 block_size() { return cluster.launch.threads; }
 u32 cluster_size() { return cluster.launch.cluster_size; }
 
 Block& block_of_rank(u32 rank) {

@@ -3,6 +3,8 @@
 Forced("wgmma", (128, 64, 64), cluster=(2, 1), packs="A")
 Forced("mma.sync", {"a": 32, "b": 4, "n": 24, "k": 16})
 Forced("reduce", split_k=3, reduction="serial")
+Forced("direct", (32, 8, 32), team=4)
+Forced("pointwise", {"m": 8})
 """
 
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ from einfold.core.config import Config
 from einfold.engines.cuda.bind import passes
 from einfold.engines.cuda.decide import box
 from einfold.engines.cuda.decide.choice import TILED, Choice
+from einfold.engines.cuda.decide.direct_tiling import orders_of
 from einfold.engines.cuda.decide.planner import route_for
 from einfold.engines.cuda.decide.tiled.design import swap_if
 from einfold.engines.cuda.decide.tiled.routes import TiledRoute, all_spaces
@@ -35,6 +38,7 @@ class FirstOf(tuple):
 
 FEWEST_PACKS = FirstOf("", "A", "B", "AB")
 AXES_RULES = ("best loads", "fewest tiles", "widest stores")
+_BINDERS = {"direct": "_direct", "pointwise": "_pointwise"} | dict.fromkeys(("box", "reduce", "general"), "_untiled")
 
 
 def up_to(slices):
@@ -58,6 +62,7 @@ class Forced:
     swapped: bool | FirstOf = FirstOf(False, True)  # noqa: RUF009, as it is a tuple
     stock: bool = False
     widens: bool = False
+    team: int = 1  # of the direct kernel
 
     def but(self, **fields):
         return replace(self, **fields)
@@ -69,7 +74,7 @@ class Forced:
         options = (each if isinstance(each, FirstOf) else [each] for each in (self.split_k, self.swapped, self.packs))
         for split_k, swapped, packs in product(*options):
             one = self.but(split_k=split_k, swapped=swapped, packs=packs)
-            if schedule := (one._tiled if self.kernel in TILED else one._untiled)(problem, gpu, limit):
+            if schedule := getattr(one, _BINDERS.get(self.kernel, "_tiled"))(problem, gpu, limit):
                 _assert_launches_match(schedule)
                 assert not self._by_label or self._by_label.items() <= _tile_by_label(problem, schedule.choice).items()
                 return schedule
@@ -82,6 +87,19 @@ class Forced:
     @property
     def _reduction(self):
         return self.reduction if self.split_k > 1 else None
+
+    def _direct(self, problem, gpu, limit):
+        """Each group's modes are counted in the order of an operand, or for the widest stores in D's."""
+        roles = "ddb" if self.axes == "widest stores" else "aba"
+        groups = zip(self.tile, (problem.m, problem.n, problem.k), roles, strict=True)
+        axes = tuple(((size, *orders_of(modes, role)[0]),) for size, modes, role in groups)
+        how = {"split_k": self.split_k, "reduction": self._reduction, "swapped": self.swapped, "axes": axes}
+        choice = Choice("direct", self.tile, threads=32 * max(self.team, 4), team=self.team, **how)
+        return bind(problem, gpu, choice, limit)
+
+    def _pointwise(self, problem, gpu, limit):
+        runs = tuple(self._by_label.get(mode.label, 1) for mode in problem.kept)
+        return bind(problem, gpu, Choice("pointwise", runs, threads=128), limit)
 
     def _untiled(self, problem, gpu, limit):
         if self.tile or self.stages or self.stream_k or self.packs or self.swapped or self.cluster != (1, 1):
@@ -140,6 +158,8 @@ def bind(problem, gpu, choice, limit=inf):
 
 
 def _tile_by_label(problem, choice):
+    if choice.kernel == "pointwise":
+        return {mode.label: run for mode, run in zip(problem.kept, choice.tile, strict=True)}
     groups = zip((problem.m, problem.n, problem.k), choice.axes, strict=True)
     return {modes[place].label: size for modes, axes in groups for size, *places in axes for place in places}
 

@@ -11,7 +11,9 @@ from variants import PACK, templates_of, variant_of
 from views import Tensor
 from virtual_code import compile_keeping_ptx
 
+from einfold.core import dtypes
 from einfold.core.config import Config
+from einfold.engines.cuda.decide.direct_tiling import tiles_for
 from einfold.engines.cuda.engine import CudaEngine
 from einfold.engines.cuda.gpu import H100
 from einfold.engines.cuda.runtime import compiler
@@ -260,3 +262,20 @@ def test_missing_bindings_name_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     with pytest.raises(CudaError, match=r"cuda-bindings.*einfold\[cu13\].*einfold\[cu12\]"):
         compiler.compile_source("", "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture"),
+    [
+        *((name, "sm_90a") for name in ("bfloat16", "float32", "float64", "complex64", "complex128")),
+        ("complex64", "sm_80"),
+        ("float64", "sm_100"),
+        ("float16", "sm_120"),
+    ],
+)
+def test_the_direct_and_pointwise_kernels_spill_nothing(dtype, architecture):
+    gpu = H100 if architecture == "sm_90a" else target(architecture)
+    tiles = [Forced("direct", tile[:3]) for tile in tiles_for(dtypes.BY_NAME[dtype], gpu)]
+    for forced in Forced("pointwise"), *(tiles if gpu is H100 else tiles[:1]):
+        (launch,) = launches_of(plan(dtype, how=forced, extents={"m": 64, "n": 64, "k": 8}, gpu=gpu))
+        assert ("mma.sync" in compile_cleanly(launch, architecture)) == (forced.kernel == "direct")

@@ -15,7 +15,7 @@ from variants import BOX, REDUCE, kernels_of, templates_of, untiled_accumulator_
 
 from einfold.core.config import Config
 from einfold.engines.cuda.bind.untiled_stock import stock_kernels
-from einfold.engines.cuda.decide import box, reduce, untiled
+from einfold.engines.cuda.decide import box, pointwise, reduce, untiled
 from einfold.engines.cuda.decide.box_copies import repeats
 from einfold.engines.cuda.decide.box_digits import Digit, offsets, take_first
 from einfold.engines.cuda.decide.choice import Choice
@@ -92,6 +92,8 @@ def test_no_route_beats_its_kernels_lower_bound(equation, extents, dtype):
     problem = dense_problem(equation, extents, dtype)
     if route := box.best_route(problem, H100):
         assert box.lower_bound(problem, H100) <= route.seconds
+    if route := pointwise.best_route(problem, H100):
+        assert pointwise.lower_bound(problem, H100) <= route.seconds
     for stock, slices in product([False, True], [1, 64]):
         choice = Choice("reduce", split_k=slices, reduction="parallel", stock=stock)
         if route := untiled.route_for(problem, H100, choice):
@@ -105,7 +107,7 @@ def test_plain_problems_need_only_stock_kernels(dtype):
         problem = dense_problem(equation, {"m": m, "n": n, "k": k}, dtype)
         for family in "streaming", "general":
             needed.update(map(Source.of, launches_of(plan_problem(problem, H100, Config(family=family)))))
-    assert needed <= set(stock_kernels(problem.a.dtype, problem.accumulator))
+    assert needed <= set(stock_kernels(problem.a.dtype, problem.accumulator, H100))
 
 
 def test_short_products_share_one_reduce_kernel_and_long_ones_get_vectors():

@@ -10,12 +10,13 @@ from einfold.engines.cuda.bind.params import contraction_params, type_name
 from einfold.engines.cuda.runtime.launch import launches_of
 
 PACK, CONTRACTION, BOX, REDUCE, GENERAL = "Pack", "Contraction", "Box", "Reduce", "General"
+DIRECT, POINTWISE = "Direct", "Pointwise"
 WGMMAS = WGMMA, PROMOTING_WGMMA, WIDENING_WGMMA = "Wgmma", "PromotingWgmma", "WideningWgmma"
 HALF_MMA, TF32_MMA, F64_MMA, FMA = "HalfMma", "Mma<tf32>", "Mma<double>", "Fma"
 TMA = "TMA"
 PIECES = "bfloat16 pieces"
 
-UNTILED_TEMPLATES = {"box": BOX, "reduce": REDUCE, "general": GENERAL}
+UNTILED_TEMPLATES = {"direct": DIRECT, "box": BOX, "pointwise": POINTWISE, "reduce": REDUCE, "general": GENERAL}
 PRODUCTS_OF_KERNEL = {"wgmma": WGMMAS, "mma.sync": (HALF_MMA, TF32_MMA, F64_MMA), "fma": (FMA,)}
 
 _DTYPE_NAMES = {type_name(dtype): name for name, dtype in dtypes.BY_NAME.items()} | {"tf32": "tf32", "Absent": None}

@@ -146,7 +146,7 @@ def test_a_fit_is_stored_unless_it_is_worse(saved_timings, monkeypatch, capsys, 
         ("[9, 0]", '"9.0"', "capability must be a list"),
         ('"us": ', '"us": -', "in problem 1, us must be a number"),
         ('"bfloat16"', '"bfloat17"', "in problem 1, dtype 'bfloat17'"),
-        ('"stages": ', '"stages": 100', "None of the timed designs"),
+        ('"kernel": ', '"widens": true, "kernel": ', "None of the timed designs"),
     ],
 )
 def test_bad_timings_are_named(saved_timings, capsys, old, new, complaint):

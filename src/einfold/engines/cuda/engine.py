@@ -105,7 +105,7 @@ class CudaEngine(Engine[Choice, Pass]):
         from .bind import tiled_stock, untiled_stock
 
         element, summed = Element(dtype), accumulator_for(dtype)
-        found = untiled_stock.stock_kernels(dtype, summed)
+        found = untiled_stock.stock_kernels(dtype, summed, self.gpu)
         for tf32 in False, dtype in (float32, complex64):
             types = Problem((), (), (), (), element, element, None, element, summed, summed, tf32=tf32)
             found += tiled_stock.stock_kernels(types, self.gpu)
@@ -166,4 +166,4 @@ def _likely_kernels(schedules: Sequence[Schedule[Choice, Pass]], gpu: Gpu, is_fi
         if problem.b and problem.m and problem.n and is_plain and (design.is_stock if design else not is_first):
             yield from tiled_stock.likely_kernels(problem, gpu, design)
             if not design and problem.a.dtype == problem.b.dtype == problem.d.dtype:
-                yield from untiled_stock.common_kernels(problem.a.dtype, problem.accumulator)
+                yield from untiled_stock.common_kernels(problem.a.dtype, problem.accumulator, gpu)

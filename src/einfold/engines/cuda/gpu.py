@@ -124,6 +124,37 @@ class Rates(NamedTuple):
     general_steps_per_second: float = 5e9  # terms added, or modes located
     general_batch_seconds: float = 6e-7  # for one batch of loads to arrive
 
+    # What the direct kernel and the pointwise one share. A wavefront is L1's work on one cache line.
+    unit_overlap: float = 2.2  # the norm that combines a multiprocessor's units,
+    memory_overlap: float = 2.4  # and the one that combines them with DRAM
+    unwritten_share: float = 0.17  # of D, which is still in L2 when the kernel ends
+    wasted_share: float = 0.65
+    per_issued_instruction: float = 0.36
+    per_wavefront: float = 0.52
+    per_fetched_sector: float = 0.52
+    per_stored_sector: float = 0.6
+    per_unused_sector: float = 1
+    per_waited_instruction: float = 2.2  # by one warp alone
+    per_waited_wavefront: float = 0.15
+
+    direct_start_seconds: float = 3e-7
+    direct_start_instructions: float = 69
+    direct_loop_instructions: float = 8.1
+    direct_store_instructions: float = 22
+    direct_later_waits: float = 1.5  # times as long as the first
+    per_direct_tile: float = 700
+    per_direct_k_tile: float = 570
+    per_direct_store: float = 74
+    per_team_member: float = 130
+    per_waited_product: float = 3.3
+
+    pointwise_start_seconds: float = 2e-7
+    pointwise_start_instructions: float = 75
+    pointwise_load_instructions: float = 1.7
+    pointwise_store_instructions: float = 4.6
+    pointwise_later_waits: float = 1.4
+    per_pointwise_batch: float = 490
+
     def overlapped(self, *times: float) -> float:
         """Things that go on at once take as long as the longest, and a little more when another comes close."""
         power, total = self.overlap, 0.0

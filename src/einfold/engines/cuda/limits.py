@@ -9,6 +9,7 @@ RAGGED_BOX = 32  # scheduler.cuh
 MAX_BLOCKED_MODES = 4  # of scales: each takes an axis
 MAX_ROW_DIGITS = 4  # epilogue.cuh
 MAX_REDUCE_MODES = 60  # stream_reduce.cuh
+DIRECT_MODES, POINTWISE_MODES = 4, 6  # direct.cuh in each of M, N, K and L, and pointwise.cuh in all of D
 SPARSE_RANKS = 3, 7, 15, 31  # sectors.cuh is compiled for so many modes in each of M, N, K and L
 
 # stream_box.cuh

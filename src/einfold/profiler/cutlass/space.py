@@ -16,7 +16,7 @@ from einfold.profiler.case import Case
 
 from .values import MAX_ROWS, Counted, Layout, Tensor, Type, integers, scalars, spelled, tensors, types
 
-FAMILIES_BY_CLASS = {"tensorop": ("wgmma", "mma.sync"), "simt": ("fma", "streaming", "general")}
+FAMILIES_BY_CLASS = {"tensorop": ("wgmma", "mma.sync", "direct"), "simt": ("fma", "streaming", "general")}
 TILE_FLAGS = ("cta_m", "cta_n", "cta_k")
 _GEMM_ONLY = ("m", "n", "k", "batch_count", "lda", "ldb", "ldc", "ldd")
 _DEFAULT_EXTENT = "1024"

@@ -9,7 +9,9 @@ from einfold.core.problem import ROLES, Element, Problem
 from einfold.core.values import quick_dataclass
 from einfold.engines.cuda.decide.box import BoxRoute
 from einfold.engines.cuda.decide.choice import Choice
+from einfold.engines.cuda.decide.direct import DirectRoute
 from einfold.engines.cuda.decide.planner import Route, decide, route_for
+from einfold.engines.cuda.decide.pointwise import PointwiseRoute
 from einfold.engines.cuda.decide.split_k import Split
 from einfold.engines.cuda.decide.tiled.design import Design
 from einfold.engines.cuda.decide.tiled.routes import FLAG_BYTES, TiledRoute
@@ -19,7 +21,9 @@ from einfold.engines.protocol import Schedule
 
 from .box import box_launch
 from .copy import copy_launch
+from .direct import direct_launch
 from .groups import table_launch, with_table
+from .pointwise import pointwise_launch
 from .summary import describe
 from .tiled import tiled_launch
 from .untiled import adding_launch, untiled_launch
@@ -51,6 +55,11 @@ def schedule_of(route: Route, note: str = "") -> Schedule[Choice, Pass]:
         passes = _tiled_passes(route)
     elif isinstance(route, BoxRoute):
         passes = [box_launch(route, callers_places(route.problem, route.swapped))]
+    elif isinstance(route, PointwiseRoute):
+        passes = [pointwise_launch(route, callers_places(route.problem, route.swapped))]
+    elif isinstance(route, DirectRoute):
+        places = callers_places(route.problem, route.tiling.swapped)
+        passes = [*_with_reduction(route.split, partial(direct_launch, route), places)]
     else:
         (_, split, swapped), multiply = route, partial(untiled_launch, route)
         passes = [*_clearing_counters(split), *_with_reduction(split, multiply, callers_places(split.problem, swapped))]

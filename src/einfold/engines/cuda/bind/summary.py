@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from einfold.engines.cuda.decide.box import BoxRoute
+from einfold.engines.cuda.decide.direct import DirectRoute
 from einfold.engines.cuda.decide.planner import Route
+from einfold.engines.cuda.decide.pointwise import PointwiseRoute
 from einfold.engines.cuda.decide.reduce import Reduce
 from einfold.engines.cuda.decide.tiled.design import swap_if
 from einfold.engines.cuda.decide.tiled.loads_and_stores import Producer
@@ -14,6 +16,10 @@ from einfold.engines.cuda.decide.untiled import UntiledRoute
 def describe(route: Route, note: str) -> Iterator[str]:
     if isinstance(route, TiledRoute):
         yield from _describe_tiled(route)
+    elif isinstance(route, DirectRoute):
+        yield from _describe_direct(route)
+    elif isinstance(route, PointwiseRoute):
+        yield from _describe_pointwise(route)
     else:
         yield from _describe_box(route) if isinstance(route, BoxRoute) else _describe_untiled(route)
     if note:
@@ -52,6 +58,20 @@ def _describe_producer(producer: Producer) -> str:
     pieces = " as three bfloat16 pieces" if load.tile.form.planes > 1 else ""
     packed = f"packed{pieces} ({producer.packed_bytes:,} bytes), then " if producer.packing else ""
     return f"{packed}{kind}, {'K' if load.tile.k_major else 'MN'}-major"
+
+
+def _describe_direct(route: DirectRoute) -> Iterator[str]:
+    tiling, element = route.tiling, route.problem.a.dtype.size
+    a, b = (element * rows * terms for rows, terms in swap_if(tiling.vectors, tiling.swapped))
+    yield f"kernel direct, summing in {tiling.accumulator}"
+    yield f"tile {'x'.join(map(str, route.choice.tile))} | warps for each tile: {route.team}"
+    yield f"vector bytes: A {a}, B {b} | {route.split} | copies 0"
+
+
+def _describe_pointwise(route: PointwiseRoute) -> Iterator[str]:
+    results = f"{route.run} results along {route.along.label}" if route.run > 1 else "one result"
+    yield f"kernel streaming, summing in {route.problem.accumulator}"
+    yield f"pointwise, {results} for each thread | split-K 1 | copies 0"
 
 
 def _describe_box(route: BoxRoute) -> Iterator[str]:

@@ -5,22 +5,28 @@ from collections.abc import Iterator
 from einfold.core.dtypes import DType, complex64, complex128, float32, float64
 from einfold.core.problem import Element, Problem
 from einfold.engines.cuda.decide.box_threads import block_for
+from einfold.engines.cuda.decide.direct_tiling import tiles_for
 from einfold.engines.cuda.decide.reduce import widest_vector
 from einfold.engines.cuda.decide.tiled.mainloops import Form
+from einfold.engines.cuda.gpu import Gpu
 from einfold.engines.cuda.runtime.launch import Source
 
 from .box import box_source
 from .copy import copy_source
+from .direct import direct_source
 from .fields import Types
+from .pointwise import pointwise_source
 from .untiled import general_source, reduce_source
 
 _WIDER = {float32: float64, complex64: complex128}  # the tiled kernel may sum in these
 
 
-def common_kernels(dtype: DType, accumulator: DType) -> list[Source]:
+def common_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
     """The few that a program of products will probably need, whatever their extents. The likeliest come first."""
     product = _plain(dtype, dtype, accumulator)
     found = [
+        pointwise_source(Types.of(product)),
+        *(direct_source(dtype, Types.of(product), tile) for tile in tiles_for(dtype, gpu)),
         general_source(Types.of(product)),
         box_source(Types.of(product), *block_for(accumulator.size, 4, is_sum=True, stock=True)),
         reduce_source(Types.of(product), 1, b_has_vectors=False, along_k=True),
@@ -38,14 +44,14 @@ def _adding_kernels(dtype: DType, scalar: DType, partials: DType) -> list[Source
     return [reduce_source(Types.of(problem), width, b_has_vectors=False, along_k=False) for width in widths]
 
 
-def stock_kernels(dtype: DType, accumulator: DType) -> list[Source]:
+def stock_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
     """The common ones first. The copies into another form than the operand's own are the tiled kernel's to list."""
-    found = common_kernels(dtype, accumulator)
+    found = common_kernels(dtype, accumulator, gpu)
     for b in dtype, None:
         types = Types.of(problem := _plain(dtype, b, accumulator))
         blocks = [(1, False), (1, True), *([(2, True), (4, True)] if b else [])]
         found += (box_source(types, *block_for(accumulator.size, *each, stock=False)) for each in blocks)
-        found += general_source(types), *_reduce_kernels(problem)
+        found += pointwise_source(types), general_source(types), *_reduce_kernels(problem)
     return list(dict.fromkeys(found))
 
 

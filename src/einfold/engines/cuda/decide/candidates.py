@@ -12,9 +12,9 @@ from einfold.core.config import Config
 from einfold.core.problem import Problem, size
 from einfold.engines.cuda.gpu import Gpu
 
-from . import box, untiled
-from .choice import TILED, Choice
-from .planner import Route, decide, needs_tiled_kernel, route_for
+from . import box, direct, pointwise, untiled
+from .choice import STREAMING, TILED, Choice
+from .planner import Route, best_route_through, decide, needs_tiled_kernel, route_for
 from .tiled.design import Design, swap_if
 from .tiled.mainloops import families
 from .tiled.routes import TiledRoute, all_spaces
@@ -34,7 +34,8 @@ def survey(problem: Problem, gpu: Gpu, limit: float) -> list[Route]:
     if not (only_tiled := needs_tiled_kernel(problem)):
         others.append(untiled.best_route("general", problem, gpu, Config(), limit))
     if size(problem.kept + problem.k) and not only_tiled:
-        others += untiled.best_route("reduce", problem, gpu, Config(), limit), box.best_route(problem, gpu)
+        kernels = "direct", *STREAMING
+        others += (best_route_through(each, problem, gpu, Config(), limit) for each in kernels)
     found = [route for route in others if route]
     if size(problem.k) or only_tiled:
         found += _tiled(problem, gpu, limit, min((route.seconds for route in found), default=inf))
@@ -52,6 +53,8 @@ def neighbours(problem: Problem, gpu: Gpu, choice: Choice, limit: float) -> list
     """Choices that differ from this one in one respect. Some may turn out not to fit."""
     if choice.kernel == "box":
         return list(box.neighbours(problem, choice))
+    if choice.kernel in ("direct", "pointwise"):
+        return list((direct if choice.kernel == "direct" else pointwise).neighbours(problem, gpu, choice))
     if choice.kernel not in TILED:
         return list(untiled.neighbours(choice))
     route = route_for(problem, gpu, choice)

@@ -7,7 +7,8 @@ from einfold.core.config import REDUCTIONS, Reduction
 from einfold.core.values import quick_dataclass
 
 TILED = ("wgmma", "mma.sync", "fma")
-KERNELS = (*TILED, "box", "reduce", "general")
+STREAMING = ("box", "pointwise", "reduce")
+KERNELS = (*TILED, "direct", *STREAMING, "general")
 _STORED_AS = {"reduce": "fold", "raster_height": "band"}  # in version 1 of the tuning file
 
 # The axes of one group's tiling. An axis is its tile's size, then its modes' places in the group.
@@ -19,7 +20,7 @@ class Choice:
     """With the problem, this determines the launches. M, N, A and B are the caller's."""
 
     kernel: str
-    tile: tuple[int, ...] = ()  # M, N and K; for a box, each kept mode
+    tile: tuple[int, ...] = ()  # M, N and K; for a box or a thread of the pointwise kernel, each kept mode
     cluster: tuple[int, ...] = (1, 1)
     stages: int = 0
     split_k: int = 1
@@ -29,7 +30,8 @@ class Choice:
     swapped: bool = False  # whether the kernel takes B as its A
     axes: tuple[Axes, ...] = ()  # of M, N and K
     raster_height: int = 0  # tiles are rasterised down so many rows before moving along N
-    threads: int = 0  # of a box's block
+    threads: int = 0  # of a block, in the box kernel and the direct one
+    team: int = 0  # the warps that share a tile of the direct kernel
     rounds: int = 0  # the boxes that a block takes
     stock: bool = False  # whether the tiled kernel is the one that serves every layout, or is compiled for this one
     widens: bool = False  # whether an 8-bit operand gets the other's type in registers, and not on its way there
@@ -38,10 +40,10 @@ class Choice:
     @property
     def family(self) -> str:
         """As `Config` names it."""
-        return "streaming" if self.kernel in ("box", "reduce") else self.kernel
+        return "streaming" if self.kernel in STREAMING else self.kernel
 
     def __str__(self) -> str:
-        sizes = [size for size in self.tile if size > 1 or self.kernel != "box"]
+        sizes = [size for size in self.tile if size > 1 or self.kernel not in STREAMING]
         parts = [f"{self.kernel} {'x'.join(map(str, sizes))}".strip()]
         if self.kernel in TILED:
             cuts = ("*".join(str(size) for size, *_ in axes if size > 1) or "1" for axes in self.axes)
@@ -52,6 +54,8 @@ class Choice:
             parts += f"{self.stages} stages", f"raster height {self.raster_height}"
         if self.kernel == "box":
             parts += f"{self.threads} threads", f"{self.rounds} a block"
+        if self.kernel == "direct":
+            parts += ["swapped"] * self.swapped + [f"{self.threads} threads", f"{self.team} warps a tile"]
         if self.stream_k:
             parts.append("stream-K of {} tiles in {} shares".format(*self.stream_k))
         elif self.reduction:
@@ -78,7 +82,7 @@ class Choice:
 
 
 _NESTING = {"tile": 1, "cluster": 1, "stream_k": 1, "axes": 3}
-_NESTING |= dict.fromkeys(("stages", "split_k", "raster_height", "threads", "rounds"), 0)
+_NESTING |= dict.fromkeys(("stages", "split_k", "raster_height", "threads", "team", "rounds"), 0)
 _ALLOWED = {"kernel": KERNELS, "reduction": REDUCTIONS, "packs": ("A", "B", "D", "AB", "AD", "BD", "ABD")}
 
 

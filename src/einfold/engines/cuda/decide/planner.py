@@ -1,6 +1,7 @@
 """Decides how a problem runs: by the caller's Config, or else by the tuning file, or else by the cost model."""
 
 import warnings
+from collections.abc import Iterator
 from functools import lru_cache
 from math import inf
 
@@ -9,7 +10,7 @@ from einfold.core.problem import Problem, size
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import Gpu
 
-from . import box, reduce, tuning_file, untiled
+from . import box, direct, pointwise, reduce, tuning_file, untiled
 from .choice import TILED, Choice
 from .classes import ProblemClass, class_of
 from .tiled import cost, groups
@@ -17,8 +18,9 @@ from .tiled import routes as tiled
 from .tiled.mainloops import families
 
 # A Choice worked out for one problem. Each kind has its `choice`, its estimated `seconds` and its `workspace_size`.
-Route = tiled.TiledRoute | box.BoxRoute | untiled.UntiledRoute
+Route = tiled.TiledRoute | direct.DirectRoute | box.BoxRoute | pointwise.PointwiseRoute | untiled.UntiledRoute
 
+_MODULES = {"direct": direct, "box": box, "pointwise": pointwise, "reduce": untiled, "general": untiled}
 _MOST_TERMS = 2**62
 _CLEARLY_QUICKER = 1.01
 _CLASSES_KEPT, _PROBLEMS_KEPT = 4096, 1024
@@ -77,8 +79,7 @@ def route_for(problem: Problem, gpu: Gpu, choice: Choice, limit: float = inf) ->
     """None if the choice is not one for this fused problem, or needs more workspace than the limit."""
     if choice.kernel not in TILED and needs_tiled_kernel(problem):
         return None
-    find = tiled.route_for if choice.kernel in TILED else box.route_for if choice.kernel == "box" else untiled.route_for
-    route: Route | None = find(problem, gpu, choice)
+    route: Route | None = _MODULES.get(choice.kernel, tiled).route_for(problem, gpu, choice)
     return route if route and route.choice == choice and route.workspace_size <= limit else None
 
 
@@ -114,27 +115,44 @@ def _quickest(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route
     if not size(problem.k):
         return untiled.best_route("general", problem, gpu, config, limit)
     best: Route | None = None
-    kernels = [(cost.floor(problem, gpu), "tiled")]
     if not config.shapes_tiles and config.family in (None, "general"):
         best = untiled.best_route("general", problem, gpu, config, limit)
-    if not config.shapes_tiles and config.family in (None, "streaming") and size(problem.kept):
-        kernels.append((reduce.lower_bound(problem, gpu), "reduce"))
-        kernels += [(box.lower_bound(problem, gpu), "box")] if config.split_k in (None, 1) else []
     # A kernel is worked out only if its lower bound leaves it a chance.
     to_beat = best.seconds if best else inf
-    for bound, kernel in sorted(kernels):
+    for bound, kernel in sorted(_lower_bounds(problem, gpu, config)):
         if bound * _CLEARLY_QUICKER >= to_beat:
             break
-        route: Route | None
-        if kernel == "tiled":
-            route = tiled.best_route(problem, gpu, config, limit, to_beat)
-        elif kernel == "box":
-            route = box.best_route(problem, gpu)
-        else:
-            route = untiled.best_route(kernel, problem, gpu, config, limit)
+        route = best_route_through(kernel, problem, gpu, config, limit, to_beat)
         if route and route.seconds < to_beat:
             best, to_beat = route, route.seconds
     return best
+
+
+def _lower_bounds(problem: Problem, gpu: Gpu, config: Config) -> Iterator[tuple[float, str]]:
+    """Of the kernels that the Config allows, besides the general one."""
+    yield cost.floor(problem, gpu), "tiled"
+    if config.shapes_tiles or not size(problem.kept):
+        return
+    if config.family in (None, "streaming"):
+        yield reduce.lower_bound(problem, gpu), "reduce"
+    may_stay_whole = config.split_k in (None, 1)
+    if config.family in (None, "streaming") and may_stay_whole:
+        yield box.lower_bound(problem, gpu), "box"
+        yield pointwise.lower_bound(problem, gpu), "pointwise"
+    if config.family == "direct" or (not config.family and may_stay_whole and not config.reduction):
+        yield direct.lower_bound(problem, gpu), "direct"
+
+
+def best_route_through(
+    kernel: str, problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: float = inf
+) -> Route | None:
+    if kernel == "tiled":
+        return tiled.best_route(problem, gpu, config, limit, to_beat)
+    if kernel == "direct":
+        return direct.best_route(problem, gpu, config, limit)
+    if kernel in ("box", "pointwise"):
+        return box.best_route(problem, gpu) if kernel == "box" else pointwise.best_route(problem, gpu)
+    return untiled.best_route(kernel, problem, gpu, config, limit)
 
 
 def _why_impossible(problem: Problem, gpu: Gpu, config: Config) -> str:
@@ -147,11 +165,16 @@ def _why_impossible(problem: Problem, gpu: Gpu, config: Config) -> str:
         return f"{kind} of these types takes {', '.join(names)}, but not {config}.{rule * bool(problem.grouping)}"
     if config.family == "streaming" and not config.shapes_tiles:
         return f"{config} cannot be followed: no streaming kernel suits these extents and strides."
+    if config.family == "direct" and not config.shapes_tiles:
+        return (
+            f"{config} cannot be followed: the direct kernel takes two operands of one floating-point type, tensors "
+            f"under 2 GiB, up to {limits.DIRECT_MODES} modes in each of M, N, K and L, and only the parallel reduction."
+        )
     if names and config.family in (None, *names):
         return f"{config} does not fit in {gpu.shared_memory:,} bytes of shared memory."
     types = " and ".join(str(element.dtype) for element in (problem.a, problem.b) if element)
     offer = f"Its tiled families are {', '.join(names)}" if names else "It has no tiled family"
     return (
-        f"{config} does not suit this contraction of {types} on {gpu.name}. {offer}; the streaming and the "
-        "general kernel have no tile, cluster or stages."
+        f"{config} does not suit this contraction of {types} on {gpu.name}. {offer}; the direct, streaming "
+        "and general kernels have no tile, cluster or stages."
     )

@@ -16,6 +16,7 @@ namespace einfold::ptx {
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 block_count() { return gridDim.x; }
+DEVICE u32 block_size() { return blockDim.x; }
 
 // Whatever is worked out from this stays where it is, and is not moved out of a loop to be kept in registers.
 DEVICE u32 thread_index_again() {
@@ -250,6 +251,19 @@ DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5],
                " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
                ::"r"(shared_address(to)), "l"(map), "r"(shared_address(barrier)),
                  "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(u16(3)) : "memory");
+}
+
+// Reads an aligned vector if `valid`, and otherwise gives zeros, with no branch. Two bytes fill the low half of a word.
+#define LOAD_IF(INSTRUCTION, ...)                                                                \
+  asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %5, 0; @valid " INSTRUCTION ", [%4]; }"   \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"(u32(valid)) : "memory")
+template <int BYTES> DEVICE void load_global(u32* to, const char* from, bool valid) {
+  u32 words[4] = {};
+  if constexpr (BYTES == 16) LOAD_IF("ld.global.v4.b32 {%0, %1, %2, %3}");
+  else if constexpr (BYTES == 8) LOAD_IF("ld.global.v2.b32 {%0, %1}");
+  else if constexpr (BYTES == 4) LOAD_IF("ld.global.b32 %0");
+  else LOAD_IF("ld.global.u16 %0");
+  for (int i = 0; i < ceil_div(BYTES, 4); ++i) to[i] = words[i];
 }
 
 // Writes a raw vector to global memory if `valid`, with one instruction and no branch. Only 16 bytes can skip L1.

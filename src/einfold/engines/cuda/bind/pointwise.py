@@ -1,0 +1,37 @@
+"""The launch of the pointwise kernel."""
+
+from functools import lru_cache
+from struct import Struct
+
+from einfold.core.problem import ROLES, Mode
+from einfold.engines.cuda import limits
+from einfold.engines.cuda.decide.pointwise import PointwiseRoute
+from einfold.engines.cuda.runtime.launch import Kernel, Launch, Places, Source
+
+from .few_modes import few_modes, format_of
+from .fields import OPERANDS, Types
+
+_MODES = limits.POINTWISE_MODES
+_POINTWISE = Struct(f"{OPERANDS} 3I {2 * len(ROLES)}i {format_of(_MODES)} {_MODES}i 0q")
+
+
+@lru_cache(256)
+def pointwise_source(types: Types) -> Source:
+    return Source(Kernel("pointwise.cuh", f"Pointwise<{types.arguments}>"), _POINTWISE.size)
+
+
+def pointwise_launch(route: PointwiseRoute, places: Places) -> Launch:
+    problem, modes, place = route.problem, route.modes, route.run_place
+    types, [summed] = Types.of(problem), problem.k or [Mode("", 1)]
+    run_start = [0] * (_MODES + 1)
+    if route.run > 1:
+        run_start[place : place + 2] = route.run, -route.run * modes[place].extent * (place + 1 < len(modes))
+    numbers = (
+        route.run,
+        route.along.extent,
+        summed.extent,
+        *types.byte_strides(route.along),
+        *types.byte_strides(summed),
+    )
+    packed = _POINTWISE.pack(types.conjugates, *numbers, *few_modes(modes, _MODES, types), *run_start[:_MODES])
+    return Launch(pointwise_source(types).kernel, packed, places, problem.scalar, True, route.blocks, route.threads, 0)

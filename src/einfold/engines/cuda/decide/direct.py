@@ -1,0 +1,238 @@
+"""Routes through the direct kernel, direct.cuh, which takes small products and thin ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import inf
+
+from einfold.core.config import Config
+from einfold.core.dtypes import accumulator_for
+from einfold.core.forks import cached_property
+from einfold.core.problem import Problem, size
+from einfold.core.rounding import ceil_div
+from einfold.engines.cuda import limits
+from einfold.engines.cuda.gpu import SECTOR_BYTES, WARP, Gpu
+
+from .choice import Choice
+from .direct_tiling import Orders, Tile, Tiling, orders_of, tiles_for
+from .footprint import busy_seconds, has_short_offsets
+from .split_k import Split
+
+_WARPS = (1, 2, 4, 8, 16)  # in a block
+_USUAL_WARPS, _SPLIT_WARPS, _MOST_WARPS = 4, 8, _WARPS[-1]
+_LEAST_OVER_FLOOR = 1.1
+
+
+class DirectRoute:
+    """A `team` of warps shares each tile, and a block of `warps` has whole teams."""
+
+    def __init__(self, tiling: Tiling, warps: int, team: int, slices: int = 1) -> None:
+        self.tiling, self.warps, self.team, self.problem = tiling, warps, team, tiling.problem
+        tile = tiling.tile
+        self.blocks = ceil_div(tiling.tiles * team, warps)  # in each slice
+        whole = Split(tiling.problem, tiling.gpu, tiling.accumulator, tiling.tiles, tiling.k_tiles, 0)
+        self.split = whole.in_slices(slices, "parallel")
+        self.shared_bytes = warps * tile.rows * (tile.columns + 1) * tiling.accumulator.size
+
+    @property
+    def can_run(self) -> bool:
+        gpu, slices = self.tiling.gpu, self.split.slices
+        fits_indices = max(self.blocks * self.warps * slices, self.split.slice_bytes) <= limits.MAX_INDEX
+        return self.team <= self.warps and fits_indices and self.shared_bytes <= gpu.shared_memory
+
+    @property
+    def choice(self) -> Choice:
+        tiling, split = self.tiling, self.split
+        groups = _callers_groups(tiling.swapped)
+        return Choice(
+            "direct",
+            tuple([tiling.tile[group] for group in groups]),
+            split_k=split.slices,
+            reduction=split.reduction,
+            swapped=tiling.swapped,
+            axes=tuple([((tiling.tile[group], *tiling.orders[group]),) for group in groups]),
+            threads=self.warps * WARP,
+            team=self.team,
+        )
+
+    @property
+    def workspace_size(self) -> int:
+        return self.split.bytes
+
+    def fitted_to(self, problem: Problem) -> "DirectRoute | None":
+        """The same tiling for another problem of the class, with as many warps as suit its extents."""
+        if not _fits_indices(problem):
+            return None
+        old = self.tiling
+        tiling = Tiling(problem.swapped() if old.swapped else problem, old.swapped, old.gpu, old.tile, old.orders)
+        if self.split.reduction:
+            route = _in_slices(tiling, self.blocks * self.split.slices)
+        else:
+            # A team that K's length did not limit keeps the GPU as full as it was.
+            team = self.team if self.team >= old.k_tiles else self.team * old.tiles // tiling.tiles
+            route = _in_teams(tiling, min(_power_of_two_in(team), _largest_team(tiling)))
+        return route if route.can_run else None
+
+    @cached_property
+    def seconds(self) -> float:
+        tiling, split, (a, b), stores = self.tiling, self.split, self.tiling.loads, self.tiling.stores
+        gpu, rates, tile, dtype = tiling.gpu, tiling.gpu.rates, tiling.tile, self.problem.a.dtype
+        instructions, wavefronts = (
+            rates.direct_loop_instructions + 4 * (a.instructions + b.instructions),
+            a.wavefronts + b.wavefronts,
+        )
+        rate = rates.mma_half_rate if dtype.size == 2 else rates.mma_f64_rate
+        multiplying = tile.rows * tile.columns * tile.depth * dtype.parts**2 / rate
+
+        # One warp's waiting.
+        team = self.team
+        per_k_tile = rates.per_direct_k_tile + multiplying * rates.per_waited_product
+        per_k_tile += instructions * rates.per_waited_instruction + wavefronts * rates.per_waited_wavefront
+        per_tile = rates.per_direct_tile + (team - 1) * rates.per_team_member
+        per_tile += stores.instructions / team * rates.per_direct_store
+        waiting = per_tile + ceil_div(tiling.k_tiles, team * split.slices) * per_k_tile
+
+        # One multiprocessor's work. A block's tiles share their operands in L1.
+        blocks = ceil_div(self.blocks * split.slices, gpu.multiprocessors)
+        waves = ceil_div(blocks, min(_MOST_WARPS * tile.blocks // self.warps, gpu.shared_memory // self.shared_bytes))
+        tiles, neighbours = blocks * self.warps / self.team, self.warps // team
+        k_tiles, of_one_problem = tiles * tiling.k_tiles / split.slices, neighbours // tiling.interleaved or 1
+        across = min(tiling.column_tiles, of_one_problem)
+        down = min(tiling.row_tiles, of_one_problem / across)
+        sectors = a.sectors / across + b.sectors / down
+        issued = blocks * self.warps * rates.direct_start_instructions + k_tiles * instructions
+        issued += tiles * stores.instructions * rates.direct_store_instructions
+        first_wait = per_tile + per_k_tile
+        busy = busy_seconds(
+            self.problem,
+            rates,
+            a.wasted_bytes + b.wasted_bytes + stores.wasted_bytes,
+            issued * rates.per_issued_instruction,
+            (k_tiles * wavefronts + tiles * stores.wavefronts) * rates.per_wavefront,
+            k_tiles * sectors * rates.per_fetched_sector + tiles * stores.cycles,
+            k_tiles * multiplying,
+            (waves * waiting - first_wait + 1) * rates.direct_later_waits,
+        )
+        adding = split.seconds(rates, at_once=0)
+        return rates.launch_seconds + rates.direct_start_seconds + first_wait / rates.clock + busy + adding
+
+
+def lower_bound(problem: Problem, gpu: Gpu) -> float:
+    """Seconds that no route beats by much: the largest tile, with whole sectors that a block's warps all share."""
+    if not (tiles := _tiles(problem, gpu)):
+        return inf
+    rates, (rows, columns, *_) = gpu.rates, tiles[-1]
+    m, n, others = size(problem.m), size(problem.n), size(problem.k) * size(problem.l)
+    fetched = m * n * others * problem.a.dtype.size * (1 / min(rows, m) + 1 / min(columns, n)) / _USUAL_WARPS
+    cycles = fetched / SECTOR_BYTES * rates.per_fetched_sector / gpu.multiprocessors
+    first_wait = (rates.per_direct_tile + rates.per_direct_k_tile) / rates.clock
+    busy = max(busy_seconds(problem, rates, 0, cycles), _LEAST_OVER_FLOOR * rates.floor_seconds(problem))
+    return rates.launch_seconds + rates.direct_start_seconds + first_wait + busy
+
+
+def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float) -> DirectRoute | None:
+    """The larger of M and N is the tile's rows. Each group's order is settled in turn, and then the warps."""
+    if config.reduction not in (None, "parallel") or not (tiles := _tiles(problem, gpu)):
+        return None
+    swapped = size(problem.n) > size(problem.m)
+    problem = problem.swapped() if swapped else problem
+    options = _orders(problem)
+
+    def quickest(tile: Tile, orders: Orders) -> DirectRoute | None:
+        routes = _routes(Tiling(problem, swapped, gpu, tile, orders), config)
+        return min(
+            (each for each in routes if each.can_run and each.workspace_size <= limit), key=_seconds, default=None
+        )
+
+    orders = tuple([first for first, *_ in options])
+    best = min([quickest(tile, orders) for tile in tiles], key=_seconds)
+    for group in 2, 0, 1:
+        if best and len(options[group]) > 1:
+            orders = *best.tiling.orders[:group], options[group][1], *best.tiling.orders[group + 1 :]
+            best = min([best, *[quickest(tile, orders) for tile in tiles]], key=_seconds)
+    return best
+
+
+def route_for(problem: Problem, gpu: Gpu, choice: Choice) -> DirectRoute | None:
+    if not ((tiles := _tiles(problem, gpu)) and len(choice.axes) == len(choice.tile) == 3):
+        return None
+    groups, problem = _callers_groups(choice.swapped), problem.swapped() if choice.swapped else problem
+    tile = next((each for each in tiles if each[:3] == tuple([choice.tile[group] for group in groups])), None)
+    orders = tuple([tuple([place for _, *places in choice.axes[group] for place in places]) for group in groups])
+    places = [[*range(len(modes))] for modes in (problem.m, problem.n, problem.k)]
+    warps = choice.threads // WARP
+    if not tile or [*map(sorted, orders)] != places or warps not in _WARPS or choice.team.bit_count() != 1:
+        return None
+    route = DirectRoute(Tiling(problem, choice.swapped, gpu, tile, orders), warps, choice.team, choice.split_k)
+    return route if route.can_run else None
+
+
+def neighbours(problem: Problem, gpu: Gpu, choice: Choice) -> Iterator[Choice]:
+    """With another tile or order, and with more or fewer warps in a block, a team or a split."""
+    route = route_for(problem, gpu, choice)
+    assert route
+    problem, tiling = route.problem, route.tiling
+    for tile, orders in product(_tiles(problem, gpu), product(*_orders(problem))):
+        yield from (each.choice for each in _routes(Tiling(problem, tiling.swapped, gpu, tile, orders), Config()))
+    yield from (replace(choice, threads=warps * WARP) for warps in _WARPS[1:])
+    for slices in choice.split_k // 2, 2 * choice.split_k:
+        yield DirectRoute(tiling, route.warps, route.team, slices).choice
+
+
+def _seconds(route: DirectRoute | None) -> float:
+    return route.seconds if route else inf
+
+
+def _callers_groups(swapped: bool) -> tuple[int, int, int]:
+    return (1, 0, 2) if swapped else (0, 1, 2)
+
+
+def _orders(problem: Problem) -> list[list[tuple[int, ...]]]:
+    """For each group, those that suit either of its two tensors."""
+    return [orders_of(problem.m, "a", "d"), orders_of(problem.n, "b", "d"), orders_of(problem.k, "a", "b")]
+
+
+def _tiles(problem: Problem, gpu: Gpu) -> tuple[Tile, ...]:
+    dtype = problem.a.dtype
+    has_one_type = problem.b and problem.b.dtype == dtype and problem.accumulator == accumulator_for(dtype)
+    return tiles_for(dtype, gpu) if has_one_type and _fits_indices(problem) else ()
+
+
+def _fits_indices(problem: Problem) -> bool:
+    groups = problem.m, problem.n, problem.k, problem.l
+    is_short = all(len(each) <= limits.DIRECT_MODES and 0 < size(each) <= limits.MAX_GROUP_LENGTH for each in groups)
+    return is_short and has_short_offsets(problem)
+
+
+def _routes(tiling: Tiling, config: Config) -> Iterator[DirectRoute]:
+    """Teams that fill the GPU about once or twice. If the largest does not, also slices of K."""
+    at_once, largest = _MOST_WARPS * tiling.tile.blocks * tiling.gpu.multiprocessors, _largest_team(tiling)
+    filling = _power_of_two_in(at_once // tiling.tiles)
+    if config.reduction or (config.split_k or 1) > 1:
+        yield DirectRoute(tiling, _USUAL_WARPS, _USUAL_WARPS, config.split_k or 2)
+        return
+    for team in sorted({min(each, largest) for each in (filling // 2 or 1, filling, 2 * filling, 4 * filling)}):
+        yield _in_teams(tiling, team)
+    if filling >= _SPLIT_WARPS and tiling.k_tiles > _MOST_WARPS:
+        for warps in (at_once // 2, at_once) * (not config.split_k):
+            if (route := _in_slices(tiling, warps // _SPLIT_WARPS)).split.reduction:
+                yield route
+
+
+def _in_teams(tiling: Tiling, team: int) -> DirectRoute:
+    return DirectRoute(tiling, max(team, _USUAL_WARPS if tiling.interleaved < 8 else _SPLIT_WARPS), team)
+
+
+def _in_slices(tiling: Tiling, blocks: int) -> DirectRoute:
+    slices = min(blocks // tiling.tiles, ceil_div(tiling.k_tiles, _SPLIT_WARPS))
+    return DirectRoute(tiling, _SPLIT_WARPS, _SPLIT_WARPS, slices)
+
+
+def _largest_team(tiling: Tiling) -> int:
+    """In one block. Over half of its warps have a k-tile."""
+    return min(_power_of_two_in(2 * tiling.k_tiles - 1), _MOST_WARPS)
+
+
+def _power_of_two_in(number: int) -> int:
+    """The largest, or 1."""
+    return 1 << (number or 1).bit_length() - 1
