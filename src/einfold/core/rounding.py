@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from .sparse.index_arrays import Ints
+    from .array_types import Ints
 
 Whole = TypeVar("Whole", int, "Ints")
 

@@ -8,10 +8,10 @@ from math import prod
 
 import numpy as np
 
+from einfold.core.array_types import Ints
 from einfold.core.dtypes import DType
 from einfold.core.forks import cached_property
 from einfold.core.rounding import ceil_div
-from einfold.core.sparse.index_arrays import Ints
 from einfold.core.sparse.problem import SPARSE_TYPES, SparseProblem, sparse_problem
 from einfold.core.sparse.sectors import SparseEquation, reached
 from einfold.core.sparse.structure import BlockLayout, Sections, Structure, extents_of

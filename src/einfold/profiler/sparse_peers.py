@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from einfold.arrays import Array
-from einfold.core.sparse.index_arrays import Ints, starts_of
+from einfold.core.array_types import Ints
+from einfold.core.sparse.index_arrays import starts_of
 from einfold.integrations.tenpy import from_blocks
 from einfold.testing import Run
 

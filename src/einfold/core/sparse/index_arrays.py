@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints: TypeAlias = NDArray[np.int64]
-Floats: TypeAlias = NDArray[np.float64]
+from einfold.core.array_types import Ints
 
 
 def starts_of(counts: Ints) -> Ints:

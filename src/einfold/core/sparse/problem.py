@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einfold.core.array_types import Ints
 from einfold.core.dtypes import DType, complex64, complex128, float32, float64
 from einfold.core.forks import cached_property
 from einfold.core.problem import Labels
 
-from .index_arrays import Ints, find, joint_ranks, starts_of
+from .index_arrays import find, joint_ranks, starts_of
 from .sectors import Pairing, Pieces, Sectors, SparseEquation, Terms, sectors_of
 from .structure import BlockLayout, Placement, extents_of
 

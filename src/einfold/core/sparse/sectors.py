@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einfold.core.array_types import Ints
 from einfold.core.problem import Labels
 
-from .index_arrays import Ints, classes_of_sets, codes, expand, find, joint_ranks, ranks, starts_of
+from .index_arrays import classes_of_sets, codes, expand, find, joint_ranks, ranks, starts_of
 from .structure import MAX_BLOCKS, Structure
 
 MAX_PAIRS = 2**25  # after merging, so a contraction with many more may still be taken

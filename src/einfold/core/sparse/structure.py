@@ -11,9 +11,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from einfold.core.array_types import Ints
 from einfold.core.forks import cached_property
 
-from .index_arrays import Ints, starts_of
+from .index_arrays import starts_of
 
 MAX_BLOCKS = 2**25  # of a tensor
 Sections = tuple[tuple[int, ...], ...]

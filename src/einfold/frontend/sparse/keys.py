@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from einfold.arrays.spec import MAX_MODES
-from einfold.core.sparse.index_arrays import Ints, codes, find, joint_ranks
+from einfold.core.array_types import Ints
+from einfold.core.sparse.index_arrays import codes, find, joint_ranks
 from einfold.core.sparse.structure import MAX_BLOCKS, Sections, Structure
 from einfold.frontend.contraction import MAX_TERMS
 from einfold.frontend.request import python_number

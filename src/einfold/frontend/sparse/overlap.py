@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from einfold.core.sparse.index_arrays import Ints, expand
+from einfold.core.array_types import Ints
+from einfold.core.sparse.index_arrays import expand
 
 from .caches import BY_PLACEMENT, bytes_of
 from .storage import Form, Storage, Vector

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from einfold.arrays import BY_TYPE, NUMPY, Array, Library, Operand, Spec
 from einfold.arrays.spec import dense_strides, exact_spec
+from einfold.core.array_types import Ints
 from einfold.core.dtypes import DType
-from einfold.core.sparse.index_arrays import Ints, starts_of
+from einfold.core.sparse.index_arrays import starts_of
 from einfold.core.sparse.problem import SPARSE_TYPES
 from einfold.core.sparse.structure import BlockLayout, Sections, Structure
 from einfold.frontend.call import converted

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einfold.arrays import Array
+from einfold.core.array_types import Ints
 from einfold.core.dtypes import DType, complex64
 from einfold.core.problem import Equation
-from einfold.core.sparse.index_arrays import Ints, codes
+from einfold.core.sparse.index_arrays import codes
 from einfold.core.sparse.structure import BlockLayout, Structure
 from einfold.frontend.loading import viewer_for
 from einfold.frontend.request import Number

@@ -7,8 +7,8 @@ from math import exp, log, nan
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from einfold.core.array_types import Floats
 from einfold.core.problem import Problem
 from einfold.engines.cuda.decide.calibration_file import CONSTANTS, with_constants
 from einfold.engines.cuda.decide.choice import Choice
@@ -16,8 +16,6 @@ from einfold.engines.cuda.decide.planner import route_for
 from einfold.engines.cuda.gpu import Gpu
 
 from .timings import Sample
-
-Floats = NDArray[np.float64]
 
 FEWEST_PROBLEMS = 12
 _HELD_OUT_EVERY = 3

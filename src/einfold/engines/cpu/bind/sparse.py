@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einfold.core.sparse.index_arrays import Ints, starts_of
+from einfold.core.array_types import Ints
+from einfold.core.sparse.index_arrays import starts_of
 from einfold.core.sparse.problem import SparseProblem
 from einfold.engines.cpu.decide.planner import Choice, useful_threads
 from einfold.engines.cpu.decide.sparse_route import Route, route_of

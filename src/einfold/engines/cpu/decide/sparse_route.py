@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from einfold.core.array_types import Floats, Ints
 from einfold.core.dtypes import DType
-from einfold.core.sparse.index_arrays import Floats, Ints, expand, starts_of
+from einfold.core.sparse.index_arrays import expand, starts_of
 from einfold.core.sparse.problem import SparseProblem, Table
 from einfold.engines.cpu.target import Target
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einfold.core.array_types import Floats, Ints
 from einfold.core.rounding import ceil_div, round_up
-from einfold.core.sparse.index_arrays import Floats, Ints, expand
+from einfold.core.sparse.index_arrays import expand
 
 from .design import ACCUMULATORS_BYTES, B_PANEL_BYTES, CHAINS, STEPS_PER_COMPENSATION, padded, tile_depth
 from .sparse_route import Route

@@ -22,7 +22,7 @@ from einfold.engines.cpu.target import Target
 _KERNELS = "einfold.engines.cpu.kernels"
 # Every module that can change a kernel's code. Their text is in the disk cache's key, so a hit need not write the IR.
 GENERATORS = (
-    *(f"einfold.core.{name}" for name in ("dtypes", "problem", "rounding", "sparse.index_arrays", "values")),
+    *(f"einfold.core.{name}" for name in ("array_types", "dtypes", "problem", "rounding", "values")),
     *(f"einfold.engines.cpu.{name}" for name in ("activations", "target", "decide.design", "runtime.jit")),
     *(f"{_KERNELS}.{name}" for name in ("arrays", "code", "numbers", "records", "sweeps", "tables")),
     *(f"{_KERNELS}.{name}" for name in ("epilogue", "mainloops", "pack", "peak", "reductions", "scheduler", "vnni")),

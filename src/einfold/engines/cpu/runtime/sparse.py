@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from einfold.core.array_types import Ints
 from einfold.core.dtypes import DType
 from einfold.core.interop import numpy_dtype
-from einfold.core.sparse.index_arrays import Ints
 from einfold.core.sparse.problem import Placements
 from einfold.engines.cpu.bind.sparse import SparsePass
 from einfold.engines.cpu.decide.sparse_route import Route, SparseMainloop

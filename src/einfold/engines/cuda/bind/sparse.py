@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einfold.core.array_types import Ints
 from einfold.core.dtypes import DType
 from einfold.core.rounding import ceil_div
-from einfold.core.sparse.index_arrays import Ints, starts_of
+from einfold.core.sparse.index_arrays import starts_of
 from einfold.core.sparse.problem import Placements
 from einfold.engines.cuda.decide.sparse import Part, SparseChoice, sides_by_speed
 from einfold.engines.cuda.decide.sparse_costs import LOOP_WARPS

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from einfold.core.array_types import Ints
 from einfold.core.rounding import round_up
-from einfold.core.sparse.index_arrays import Ints
 from einfold.engines.cuda.gpu import LINE_BYTES
 
 Records: TypeAlias = NDArray[Any]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einfold.core.sparse.index_arrays import Ints, codes, ranks
+from einfold.core.array_types import Ints
+from einfold.core.sparse.index_arrays import codes, ranks
 from einfold.core.sparse.problem import GROUPS_OF, SparseProblem
 from einfold.engines.cuda.gpu import LINE_BYTES, SECTOR_BYTES, Gpu
 from einfold.engines.cuda.limits import MAX_INDEX, SPARSE_RANKS

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einfold.core.array_types import Floats, Ints
 from einfold.core.dtypes import DType
 from einfold.core.rounding import ceil_div, round_up
-from einfold.core.sparse.index_arrays import Floats, Ints
 from einfold.engines.cuda.gpu import WARP, Gpu
 
 from .sparse_tilings import Tiling, stage_depth
