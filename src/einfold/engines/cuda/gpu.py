@@ -125,35 +125,37 @@ class Rates(NamedTuple):
     general_batch_seconds: float = 6e-7  # for one batch of loads to arrive
 
     # What the direct kernel and the pointwise one share. A wavefront is L1's work on one cache line.
-    unit_overlap: float = 2.2  # the norm that combines a multiprocessor's units,
-    memory_overlap: float = 2.4  # and the one that combines them with DRAM
-    unwritten_share: float = 0.17  # of D, which is still in L2 when the kernel ends
-    wasted_share: float = 0.65
-    per_issued_instruction: float = 0.36
-    per_wavefront: float = 0.52
-    per_fetched_sector: float = 0.52
-    per_stored_sector: float = 0.6
-    per_unused_sector: float = 1
-    per_waited_instruction: float = 2.2  # by one warp alone
-    per_waited_wavefront: float = 0.15
+    unit_overlap: float = 2.6  # the norm that combines a multiprocessor's units,
+    memory_overlap: float = 2.3  # and the one that combines them with DRAM
+    unwritten_share: float = 0.19  # of D, which is still in L2 when the kernel ends
+    wasted_share: float = 0.55
+    per_issued_instruction: float = 0.45
+    per_wavefront: float = 0.44
+    per_fetched_sector: float = 0.23
+    per_fetched_line: float = 0.9
+    per_stored_line: float = 2.4
+    per_unused_sector: float = 0.37
+    per_waited_instruction: float = 2.5  # by one warp alone
+    per_waited_wavefront: float = 0.16
 
+    shared_in_l1: float = 0.6  # of what another warp of the block loads too
     direct_start_seconds: float = 3e-7
-    direct_start_instructions: float = 69
-    direct_loop_instructions: float = 8.1
-    direct_store_instructions: float = 22
-    direct_later_waits: float = 1.5  # times as long as the first
-    per_direct_tile: float = 700
-    per_direct_k_tile: float = 570
-    per_direct_store: float = 74
-    per_team_member: float = 130
-    per_waited_product: float = 3.3
+    direct_start_instructions: float = 53
+    direct_loop_instructions: float = 7.6
+    direct_store_instructions: float = 17
+    direct_later_waits: float = 1.4  # times as long as the first
+    per_direct_tile: float = 740
+    per_direct_k_tile: float = 530
+    per_direct_store: float = 68
+    per_team_member: float = 150
+    per_waited_product: float = 4.4
 
     pointwise_start_seconds: float = 2e-7
-    pointwise_start_instructions: float = 75
+    pointwise_start_instructions: float = 67
     pointwise_load_instructions: float = 1.7
-    pointwise_store_instructions: float = 4.6
-    pointwise_later_waits: float = 1.4
-    per_pointwise_batch: float = 490
+    pointwise_store_instructions: float = 2.7
+    pointwise_later_waits: float = 1.3
+    per_pointwise_batch: float = 440
 
     def overlapped(self, *times: float) -> float:
         """Things that go on at once take as long as the longest, and a little more when another comes close."""

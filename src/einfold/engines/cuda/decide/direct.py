@@ -20,6 +20,7 @@ from .split_k import Split
 
 _WARPS = (1, 2, 4, 8, 16)  # in a block
 _USUAL_WARPS, _SPLIT_WARPS, _MOST_WARPS = 4, 8, _WARPS[-1]
+_INSTRUCTIONS_PER_LOAD = 4
 _LEAST_OVER_FLOOR = 1.1
 
 
@@ -75,46 +76,52 @@ class DirectRoute:
 
     @cached_property
     def seconds(self) -> float:
-        tiling, split, (a, b), stores = self.tiling, self.split, self.tiling.loads, self.tiling.stores
+        tiling, slices, (a, b), stores = self.tiling, self.split.slices, self.tiling.loads, self.tiling.stores
         gpu, rates, tile, dtype = tiling.gpu, tiling.gpu.rates, tiling.tile, self.problem.a.dtype
-        instructions, wavefronts = (
-            rates.direct_loop_instructions + 4 * (a.instructions + b.instructions),
-            a.wavefronts + b.wavefronts,
-        )
-        rate = rates.mma_half_rate if dtype.size == 2 else rates.mma_f64_rate
+        instructions = rates.direct_loop_instructions + _INSTRUCTIONS_PER_LOAD * (a.instructions + b.instructions)
+        wavefronts, rate = a.wavefronts + b.wavefronts, rates.mma_half_rate if dtype.size == 2 else rates.mma_f64_rate
         multiplying = tile.rows * tile.columns * tile.depth * dtype.parts**2 / rate
 
         # One warp's waiting.
-        team = self.team
         per_k_tile = rates.per_direct_k_tile + multiplying * rates.per_waited_product
         per_k_tile += instructions * rates.per_waited_instruction + wavefronts * rates.per_waited_wavefront
-        per_tile = rates.per_direct_tile + (team - 1) * rates.per_team_member
-        per_tile += stores.instructions / team * rates.per_direct_store
-        waiting = per_tile + ceil_div(tiling.k_tiles, team * split.slices) * per_k_tile
+        per_tile = rates.per_direct_tile + (self.team - 1) * rates.per_team_member
+        per_tile += stores.instructions / self.team * rates.per_direct_store
+        first_wait, waiting = (
+            per_tile + per_k_tile,
+            per_tile + ceil_div(tiling.k_tiles, self.team * slices) * per_k_tile,
+        )
 
-        # One multiprocessor's work. A block's tiles share their operands in L1.
-        blocks = ceil_div(self.blocks * split.slices, gpu.multiprocessors)
+        # One multiprocessor's work.
+        blocks = ceil_div(self.blocks * slices, gpu.multiprocessors)
         waves = ceil_div(blocks, min(_MOST_WARPS * tile.blocks // self.warps, gpu.shared_memory // self.shared_bytes))
-        tiles, neighbours = blocks * self.warps / self.team, self.warps // team
-        k_tiles, of_one_problem = tiles * tiling.k_tiles / split.slices, neighbours // tiling.interleaved or 1
-        across = min(tiling.column_tiles, of_one_problem)
-        down = min(tiling.row_tiles, of_one_problem / across)
-        sectors = a.sectors / across + b.sectors / down
+        tiles = blocks * self.warps / self.team
+        k_tiles = tiles * tiling.k_tiles / slices
         issued = blocks * self.warps * rates.direct_start_instructions + k_tiles * instructions
         issued += tiles * stores.instructions * rates.direct_store_instructions
-        first_wait = per_tile + per_k_tile
         busy = busy_seconds(
             self.problem,
             rates,
             a.wasted_bytes + b.wasted_bytes + stores.wasted_bytes,
             issued * rates.per_issued_instruction,
             (k_tiles * wavefronts + tiles * stores.wavefronts) * rates.per_wavefront,
-            k_tiles * sectors * rates.per_fetched_sector + tiles * stores.cycles,
+            k_tiles * self._fetch_cycles() + tiles * stores.cycles,
             k_tiles * multiplying,
-            (waves * waiting - first_wait + 1) * rates.direct_later_waits,
+            (waves * waiting - first_wait) * rates.direct_later_waits,
         )
-        adding = split.seconds(rates, at_once=0)
+        adding = self.split.seconds(rates, at_once=0)
         return rates.launch_seconds + rates.direct_start_seconds + first_wait / rates.clock + busy + adding
+
+    def _fetch_cycles(self) -> float:
+        """For one k-tile. A block's tiles share their operands in L1."""
+        tiling, neighbours, cycles = self.tiling, self.warps // self.team, 0.0
+        problems = min(tiling.interleaved, neighbours)
+        across = min(tiling.column_tiles, neighbours / problems)
+        down = min(tiling.row_tiles, neighbours / problems / across)
+        for loads, sharers in zip(tiling.loads, (across, down), strict=True):
+            sharers *= problems if loads.is_interleaved else 1
+            cycles += loads.cycles * (1 - tiling.gpu.rates.shared_in_l1 * (1 - 1 / sharers))
+        return cycles
 
 
 def lower_bound(problem: Problem, gpu: Gpu) -> float:

@@ -7,10 +7,10 @@ from einfold.core import dtypes
 from einfold.core.dtypes import DType
 from einfold.core.forks import cached_property
 from einfold.core.problem import Modes, Problem, Role, by_stride, size
-from einfold.core.rounding import ceil_div
+from einfold.core.rounding import ceil_div, round_up
 from einfold.engines.cuda.gpu import SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 
-from .footprint import Footprint, evicted_share
+from .footprint import Box, Footprint, evicted_share
 from .reduce import aligned_width
 
 Orders = tuple[tuple[int, ...], ...]  # for each of M, N and K, its modes' places, the fastest first
@@ -52,7 +52,8 @@ class Loads(NamedTuple):
 
     instructions: int
     wavefronts: float  # L1 takes an instruction's cache lines in turn
-    sectors: float
+    cycles: float
+    is_interleaved: bool  # whether neighbouring problems have parts of the same sectors
     wasted_bytes: float  # of the whole operand
 
 
@@ -110,44 +111,34 @@ class Tiling:
         return self._loads("a", self.m, self.tile.rows, *a), self._loads("b", self.n, self.tile.columns, *b)
 
     def _loads(self, role: Role, rows: Modes, tile_rows: int, high: int, deep: int) -> Loads:
-        tensor, depth = Footprint(self.problem, role), self.tile.depth
-        instructions = tile_rows * depth // (WARP * high * deep)
+        problem, rates, depth = self.problem, self.gpu.rates, self.tile.depth
+        tensor, instructions = Footprint(problem, role), tile_rows * depth // (WARP * high * deep)
         run = max(self.vectors[0][1], self.vectors[1][1])  # of the terms that a lane takes side by side
-        terms = tensor.box(self.k, _TERM_LANES * run)
-        if run > deep:  # an instruction takes only some of those, and may skip whole lines
-            one_lane = tensor.box(self.k, run)
-            terms = terms if tensor.lines(one_lane) < 2 else tensor.box(self.k, _TERM_LANES * deep)
-        lines = max(tensor.lines(tensor.box(rows, _ROW_LANES * high) + terms), high * deep * tensor.size / 4)
-        used = min(ceil_div(size(self.k), _TERM_LANES * run) * _TERM_LANES * run / depth, 1)
-        all_rows, problems = tensor.box(rows, tile_rows), tensor.box(self.batch_in(self.problem), self.interleaved)
-        sectors = tensor.sectors(all_rows + tensor.box(self.k, depth))
-        wasted = tensor.wasted_bytes(
-            all_rows + problems + tensor.box(self.k, _K_TILES_IN_CACHE * depth), self.gpu.rates
-        )
-        if self.interleaved > 1:  # the other tiles of a problem then come much later
-            others = self.column_tiles if role == "a" else self.row_tiles
-            wasted += (
-                (others - 1)
-                * tensor.bytes
-                * evicted_share(self.problem.bytes * self.interleaved / size(self.problem.l), self.gpu.rates)
-            )
-        return Loads(instructions, instructions * used * lines, sectors, wasted)
+        skips_lines = run > deep and tensor.lines(tensor.box(self.k, run)) >= 2
+        at_once = tensor.box(rows, _ROW_LANES * high) + tensor.box(self.k, _TERM_LANES * (deep if skips_lines else run))
+        used = min(round_up(size(self.k), _TERM_LANES * run) / depth, 1)
+        wavefronts = instructions * used * max(tensor.lines(at_once), high * deep * tensor.size / 4)
+
+        all_rows, problems = tensor.box(rows, tile_rows), self._interleaved_box(tensor)
+        wasted = tensor.wasted_bytes(all_rows + problems + tensor.box(self.k, _K_TILES_IN_CACHE * depth), rates)
+        if self.interleaved > 1:  # a problem's other tiles then come much later
+            evicted = evicted_share(problem.bytes * self.interleaved / size(problem.l), rates)
+            wasted += evicted * tensor.bytes * ((self.column_tiles if role == "a" else self.row_tiles) - 1)
+        cycles = tensor.fetch_cycles(all_rows + tensor.box(self.k, depth), rates)
+        is_interleaved = any(stride < SECTOR_BYTES for stride, _ in problems)
+        return Loads(instructions, wavefronts, cycles, is_interleaved, wasted)
 
     @cached_property
     def stores(self) -> Stores:
-        d, rates, sides = (
-            Footprint(self.problem, "d"),
-            self.gpu.rates,
-            [(self.m, self.tile.rows), (self.n, self.tile.columns)],
-        )
+        d, rates, tile = Footprint(self.problem, "d"), self.gpu.rates, self.tile
+        sides = (self.m, tile.rows), (self.n, tile.columns)
         (along, line), (across, lines) = sides[::-1] if self.columns_are_inner else sides
         count, box = ceil_div(min(size(across), lines), WARP // line), d.box(along, line) + d.box(across, WARP // line)
-        in_cache = (
-            d.box(self.m, self.tile.rows)
-            + d.box(self.n, size(self.n))
-            + d.box(self.batch_in(self.problem), self.interleaved)
-        )
+        in_cache = d.box(self.m, tile.rows) + d.box(self.n, size(self.n)) + self._interleaved_box(d)
         return Stores(count, count * d.lines(box), count * d.store_cycles(box, rates), d.wasted_bytes(in_cache, rates))
+
+    def _interleaved_box(self, tensor: Footprint) -> Box:
+        return tensor.box(self.batch_in(self.problem), self.interleaved)
 
 
 def orders_of(modes: Modes, *roles: Role) -> list[tuple[int, ...]]:

@@ -53,14 +53,14 @@ class Footprint:
         alignment = gcd(line_bytes, round(length), *[stride for stride in self._strides if stride >= length])
         return runs * (length + line_bytes - alignment) / line_bytes
 
-    def sectors(self, box: Box) -> float:
-        return self.lines(box, SECTOR_BYTES)
+    def fetch_cycles(self, box: Box, rates: Rates) -> float:
+        """From L2 to a multiprocessor."""
+        return self.lines(box) * rates.per_fetched_line + self._sectors(box) * rates.per_fetched_sector
 
     def store_cycles(self, box: Box, rates: Rates) -> float:
-        """Between a multiprocessor and L2. Part of a sector costs as much as several whole ones."""
-        sectors = self.sectors(box)
-        unused = max(sectors - self._bytes_in(box) / SECTOR_BYTES, 0)
-        return sectors * rates.per_stored_sector + unused * rates.per_unused_sector
+        """Of one instruction, to L2. That has to read the rest of a sector that is written in part."""
+        unused = max(self._sectors(box) - self._bytes_in(box) / SECTOR_BYTES, 0)
+        return self.lines(box) * rates.per_stored_line + unused * rates.per_unused_sector
 
     def wasted_bytes(self, box: Box, rates: Rates) -> float:
         """What DRAM moves besides the tensor, if only one such box at a time is in use, and L2 cannot keep the rest."""
@@ -68,6 +68,9 @@ class Footprint:
             return 0
         runs, length = self._runs(box, _DRAM_ACCESS_BYTES)
         return evicted * self.bytes * max(runs * max(length, _DRAM_ACCESS_BYTES) / self._bytes_in(box) - 1, 0)
+
+    def _sectors(self, box: Box) -> float:
+        return self.lines(box, SECTOR_BYTES)
 
     def _bytes_in(self, box: Box) -> float:
         return self.size * prod([count for _, count in box])

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import inf
 from operator import attrgetter
+from typing import NamedTuple
 
 from einfold.core.forks import cached_property
 from einfold.core.problem import EPILOGUE_INPUTS, Mode, Problem, Role, by_stride, size
-from einfold.core.rounding import ceil_div
+from einfold.core.rounding import ceil_div, round_up
 from einfold.engines.cuda import limits
-from einfold.engines.cuda.gpu import SECTOR_BYTES, WARP, Gpu, term_instructions
+from einfold.engines.cuda.gpu import WARP, Gpu, term_instructions
 
 from .choice import Choice
 from .footprint import Footprint, busy_seconds, has_short_offsets
@@ -20,6 +21,15 @@ _MOST_TERMS = 32
 _L1_BYTES = 64 * 1024  # a smaller input stays there
 _INPUTS: tuple[Role, ...] = ("a", "b", *EPILOGUE_INPUTS)
 _UNIT = Mode("", 1)
+
+
+class _Loads(NamedTuple):
+    """One warp's, of one input."""
+
+    instructions: int
+    wavefronts: float
+    cycles: float
+    wasted_bytes: float  # of the whole input
 
 
 class PointwiseRoute:
@@ -60,54 +70,45 @@ class PointwiseRoute:
     def fitted_to(self, problem: Problem) -> "PointwiseRoute | None":
         return PointwiseRoute(problem, self.gpu, self.place, self.run) if _suits(problem) else None
 
-    @cached_property
-    def _accesses(self) -> tuple[float, float, float, float, float]:
-        """A warp's loads, their wavefronts, its stores' wavefronts and its cycles to reach L2. Then DRAM's waste."""
+    def _loads(self, role: Role) -> _Loads:
         problem, rates, terms = self.problem, self.gpu.rates, size(self.problem.k)
-        loads = wavefronts = sectors = wasted = 0.0
-        for role in _INPUTS:
-            if problem.element(role):
-                tensor, is_operand = Footprint(problem, role), role not in EPILOGUE_INPUTS
-                count = (self.run if role != "a" or self.along.a else 1) * (
-                    ceil_div(terms, self.batch) * self.batch if is_operand else 1
-                )
-                loads += count
-                wavefronts += count * max(tensor.lines(tensor.box(self.modes, WARP)), tensor.size / 8)
-                of_thread = tensor.box([self.along], self.run) + tensor.box(problem.k, terms)
-                in_block = tensor.sectors(tensor.box(self.modes, self.threads) + of_thread)
-                once = tensor.bytes / SECTOR_BYTES / ceil_div(self.blocks, self.gpu.multiprocessors)
-                sectors += min(in_block, once) if tensor.bytes < _L1_BYTES else in_block
-                wasted += tensor.wasted_bytes(
-                    tensor.box(self.modes, self.threads * self.gpu.multiprocessors) + of_thread, rates
-                )
-        d, stores = Footprint(problem, "d"), min(self.run, self.along.extent)
-        box = d.box(self.modes, WARP)
-        cycles = sectors * WARP / self.threads * rates.per_fetched_sector + stores * d.store_cycles(box, rates)
-        return loads, wavefronts, stores * d.lines(box), cycles, wasted
+        tensor, count = Footprint(problem, role), self.run if role != "a" or self.along.a else 1
+        count *= 1 if role in EPILOGUE_INPUTS else round_up(terms, self.batch)
+        wavefronts = count * max(tensor.lines(tensor.box(self.modes, WARP)), tensor.size / 8)
+        of_thread = tensor.box([self.along], self.run) + tensor.box(problem.k, terms)
+        cycles = tensor.fetch_cycles(tensor.box(self.modes, self.threads) + of_thread, rates)
+        if tensor.bytes < _L1_BYTES:
+            once = tensor.fetch_cycles([(tensor.size, tensor.bytes / tensor.size)], rates)
+            cycles = min(cycles, once / ceil_div(self.blocks, self.gpu.multiprocessors))
+        in_cache = tensor.box(self.modes, self.threads * self.gpu.multiprocessors) + of_thread
+        return _Loads(count, wavefronts, cycles * WARP / self.threads, tensor.wasted_bytes(in_cache, rates))
 
     @cached_property
     def seconds(self) -> float:
-        problem, rates, run, (loads, loading, storing, cycles, wasted) = (
-            self.problem,
-            self.gpu.rates,
-            self.run,
-            self._accesses,
-        )
-        batches = ceil_div(size(problem.k), self.batch)
+        problem, rates, batches = self.problem, self.gpu.rates, ceil_div(size(self.problem.k), self.batch)
+        inputs = [self._loads(role) for role in _INPUTS if problem.element(role)]
+        loads, wavefronts, cycles, wasted = map(sum, zip(*inputs, strict=True))
+        d, stores = Footprint(problem, "d"), min(self.run, self.along.extent)
+        stored = d.box(self.modes, WARP)
+
+        # One warp's waiting.
+        per_result = rates.pointwise_store_instructions + batches * self.batch * term_instructions(problem, rates)
         instructions = rates.pointwise_start_instructions + loads * rates.pointwise_load_instructions
-        instructions += run * (
-            rates.pointwise_store_instructions + batches * self.batch * term_instructions(problem, rates)
-        )
-        waiting = batches * rates.per_pointwise_batch
-        waiting += instructions * rates.per_waited_instruction + loading * rates.per_waited_wavefront
-        warps = ceil_div(self.blocks, self.gpu.multiprocessors) * self.threads // WARP  # on one multiprocessor
-        later_waves = max(warps / (24 if problem.accumulator.size == 16 else 32) - 1, 0.001)
-        issuing, in_l1 = (
-            warps * instructions * rates.per_issued_instruction,
-            warps * (loading + storing) * rates.per_wavefront,
-        )
+        instructions += self.run * per_result
+        waiting = batches * rates.per_pointwise_batch + instructions * rates.per_waited_instruction
+        waiting += wavefronts * rates.per_waited_wavefront
+
+        # One multiprocessor's work.
+        warps = ceil_div(self.blocks, self.gpu.multiprocessors) * self.threads // WARP
+        later_waves = max(warps / (24 if problem.accumulator.size == 16 else 32) - 1, 0)
         busy = busy_seconds(
-            problem, rates, wasted, issuing, in_l1, warps * cycles, later_waves * waiting * rates.pointwise_later_waits
+            problem,
+            rates,
+            wasted,
+            warps * instructions * rates.per_issued_instruction,
+            warps * (wavefronts + stores * d.lines(stored)) * rates.per_wavefront,
+            warps * (cycles + stores * d.store_cycles(stored, rates)),
+            later_waves * waiting * rates.pointwise_later_waits,
         )
         return rates.launch_seconds + rates.pointwise_start_seconds + waiting / rates.clock + busy
 
