@@ -7,30 +7,26 @@ namespace einfold {
 
 // A WarpMainloop's `Scales`.
 template <Role ROLE, class Element, int DEPTH> struct Diagonal {
-  static constexpr int ARRIVALS = WARPGROUP, K_TILES_AT_ONCE = WARPGROUP / DEPTH;
+  static constexpr int ARRIVALS = WARPGROUP;
 
-  // The producer, beside two gathers. Each thread has one term of the next few k-tiles.
+  // The producer, beside two gathers.
   template <class Params> struct Loader {
     const Params& p;
     const Tensors& tensors;
-    u32 first_k = 0;
+    TermWindow<ROLE, DEPTH> terms;
     i64 offset = 0;
 
     DEVICE Loader(const Params& p, const Tensors& tensors, u32) : p(p), tensors(tensors) {}
 
-    template <class Work> DEVICE void begin(const Work&, u32) { first_k = 1u << 31; }
+    template <class Work> DEVICE void begin(const Work&, u32) { terms = {}; }
 
     template <class Work> DEVICE u32 seek(const Work& work, u32 k) {
-      if (u32 thread = ptx::thread_index_again(); k - first_k >= K_TILES_AT_ONCE) {
-        first_k = k;
-        offset = work.template term<ROLE, DEPTH>(tensors, k + thread / DEPTH, thread % DEPTH);
-        offset += work.template origin<ROLE>(tensors);
-      }
-      return first_k + K_TILES_AT_ONCE;
+      auto keep = [&](i64 of_term) { offset = of_term + work.template origin<ROLE>(tensors); };
+      return terms.seek(work, tensors, k, ptx::thread_index_again(), keep);
     }
 
     DEVICE void load(char* stage, u64* full, u32 k) const {
-      if (u32 term = ptx::thread_index_again() - (k - first_k) * DEPTH; term < DEPTH)
+      if (u32 term = ptx::thread_index_again() - terms.first_thread(k); term < DEPTH)
         ptx::copy_async<sizeof(Element)>(reinterpret_cast<Element*>(stage + p.row_scales_at) + term,
                                          tensors.operands.address[ROLE] + offset, exists(offset));
       ptx::arrive_after_copies(full);

@@ -96,21 +96,17 @@ template <class Mainloop, class Output> struct DotEpilogue {
     DEVICE Storer(const Params& p, const Tensors& tensors)
         : p(p), tensors(tensors), chunks(p.chunks), tables(p.broadcasts) {}
 
-    template <Role ROLE, bool OF_ROWS, class Work> DEVICE i64 offset(const Work& work, u32 position) const {
-      i64 one[1];
-      work.template locate<ROLE, OF_ROWS>(one, tensors, position, 0);
-      return one[0];
-    }
-
-    template <class Work> DEVICE void store(const Work& work) {
+    DEVICE void store(const Work& work) {
+      const auto& space = tensors.space;
       i64* offsets = table(p, tables);
-      i64 of_row = work.template origin<SCALE_A>(tensors) + offset<SCALE_A, true>(work, thread);
+      i64 of_row = work.origin<SCALE_A>(tensors) + space.offset<SCALE_A>(tensors.m, work.m, thread);
       offsets[thread] = of_row;
-      if (thread < COLUMNS) offsets[ROWS + thread] = offset<SCALE_A, false>(work, thread);
+      if (thread < COLUMNS) offsets[ROWS + thread] = space.offset<SCALE_A>(tensors.n, work.n, thread);
       ptx::arrive(tables.full());
       tables.wait_until_full(), tables.advance();
       prefetch(of_row, offsets + ROWS);
-      i64 in_d = work.template origin<D>(tensors) + offset<D, true>(work, thread) + offset<D, false>(work, 0);
+      i64 in_d = work.origin<D>(tensors) + space.offset<D>(tensors.m, work.m, thread);
+      in_d += space.offset<D>(tensors.n, work.n, 0);
 
       chunks.wait_until_full();
       const Sum* parts = reinterpret_cast<const Sum*>(chunks.data()) + thread;

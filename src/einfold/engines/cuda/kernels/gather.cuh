@@ -16,16 +16,15 @@ template <Role ROLE, class Tile_, class Source, int WIDTH_> struct Gather {
   using Element = typename Tile_::Element;
   static constexpr int ROWS = Tile_::ROWS, DEPTH = Tile_::DEPTH;
   static constexpr bool GATHERS = true, MAY_BE_TMA = false;
-  static constexpr int K_TILES_IN_TABLE = WARPGROUP / DEPTH, ROWS_PER_THREAD = ceil_div(ROWS, WARPGROUP);
-  static constexpr u32 NONE = 1u << 31;
-  static_assert(K_TILES_IN_TABLE > 0, "the table must hold a whole k-tile");
+  static constexpr int ROWS_PER_THREAD = ceil_div(ROWS, WARPGROUP);
 
   const Params& p;
   const Tensors& tensors;
   i64* k_table = reinterpret_cast<i64*>(ptx::held(ptx::shared_memory() + p.tables_at));
   i64* row_table = k_table + WARPGROUP;
   const char* base;
-  u32 tabled_rows = NONE, first_tabled_k = NONE, is_resident = 0;
+  TermWindow<ROLE, DEPTH> tabled_terms;
+  u32 tabled_rows = 1u << 31, is_resident = 0;
 
   DEVICE Gather(const Params& p, const Tensors& tensors, const Cluster&) : p(p), tensors(tensors) {}
 
@@ -36,7 +35,7 @@ template <Role ROLE, class Tile_, class Source, int WIDTH_> struct Gather {
   template <class Work> DEVICE void begin(const Work& work, u32 phase) {
     if constexpr (ROLE == B) is_resident |= p.resident & phase;
     base = tensors.operands.address[ROLE] + work.template origin<ROLE>(tensors);
-    if constexpr (Work::RAGGED == Ragged::terms) first_tabled_k = NONE;
+    if constexpr (Work::RAGGED == Ragged::terms) tabled_terms = {};
     u32 rows = ROLE == A ? work.m : work.n;
     if (rows == tabled_rows) return;
     tabled_rows = rows;
@@ -49,15 +48,11 @@ template <Role ROLE, class Tile_, class Source, int WIDTH_> struct Gather {
   }
 
   template <class Work> DEVICE u32 seek(const Work& work, u32 k) {
-    if (k - first_tabled_k >= K_TILES_IN_TABLE) {
-      first_tabled_k = k;
-      u32 thread = ptx::thread_index();
-      i64 offset = work.template term<ROLE, DEPTH>(tensors, k + thread / DEPTH, thread % DEPTH);
+    return tabled_terms.seek(work, tensors, k, ptx::thread_index(), [&](i64 offset) {
       sync();
-      k_table[thread] = offset;
+      k_table[ptx::thread_index()] = offset;
       sync();
-    }
-    return first_tabled_k + K_TILES_IN_TABLE;
+    });
   }
 
   DEVICE void load(char* stage, u64* full, u32 k) const {
@@ -75,7 +70,7 @@ template <Role ROLE, class Tile_, class Source, int WIDTH_> struct Gather {
     constexpr int THREADS_IN_LINE = lesser(VECTORS & -VECTORS, WARP), SEGMENTS = VECTORS / THREADS_IN_LINE;
     constexpr int LINES_AT_ONCE = WARPGROUP / THREADS_IN_LINE, PASSES = ceil_div(LINES, LINES_AT_ONCE);
     constexpr int COPIES = SEGMENTS * PASSES, BATCH = 8;  // offsets are read a batch ahead of their copies
-    const i64* of_k = k_table + (k - first_tabled_k) * DEPTH;
+    const i64* of_k = k_table + tabled_terms.first_thread(k);
     const i64 *along = Tile::K_MAJOR ? of_k : row_table, *across = Tile::K_MAJOR ? row_table : of_k;
     u32 first_place = thread % THREADS_IN_LINE * WIDTH, first_line = thread / THREADS_IN_LINE;
     u32 mine = Tile::at(first_line, first_place);

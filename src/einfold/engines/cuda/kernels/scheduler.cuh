@@ -48,6 +48,26 @@ struct Work {
   DEVICE u32 columns(u32 in_tile) const { return in_tile; }  // after these, none exists
 };
 
+// The next few k-tiles of an operand. Each thread of a warpgroup locates one of their terms.
+template <Role ROLE, int DEPTH> struct TermWindow {
+  static constexpr int K_TILES = WARPGROUP / DEPTH;
+  static_assert(K_TILES > 0, "the window must hold a whole k-tile");
+
+  u32 first_k = 1u << 31;  // far from any k-tile
+
+  // If k lies outside, it moves there and hands this thread's offset to `keep`. Returns the window's end.
+  template <class Work, class Keep>
+  DEVICE u32 seek(const Work& work, const Tensors& tensors, u32 k, u32 thread, Keep keep) {
+    if (k - first_k >= K_TILES) {
+      first_k = k;
+      keep(work.template term<ROLE, DEPTH>(tensors, k + thread / DEPTH, thread % DEPTH));
+    }
+    return first_k + K_TILES;
+  }
+
+  DEVICE u32 first_thread(u32 k) const { return (k - first_k) * DEPTH; }
+};
+
 // The one or two blocks, along M or N, that share their loads.
 struct Cluster {
   u32 m, n;

@@ -88,14 +88,18 @@ template <class TileA, class TileB, class Scales_ = NoScales> struct WarpgroupPr
     template <int LATER, class Accumulator>
     DEVICE void add_to(Accumulator (&acc)[COLUMN_BLOCKS][4], const Cluster& cluster, bool frees_stage) {
       ptx::wgmma_wait<LATER>();
-      if constexpr (!same<Scales, NoScales>) ptx::sync_warp();  // one lane frees the scales that all have read
-      if (frees_stage && !factors.READS_LATE) release(empty, cluster);
+      if (frees_stage && !factors.READS_LATE) free_stage(cluster);
       for_each_accumulator<BLOCKS * PARTS>([&](int j, int v) { ptx::pin(partial[j][v]); });
       for_each_accumulator<BLOCKS>([&](int j, int v) {
         if constexpr (PARTS == 2) acc[j][v] = plus(acc[j][v], {partial[j][v], partial[BLOCKS + j][v]});
         else acc[j][v] += partial[j][v] * factors.of(j).at[v];
       });
-      if (frees_stage && factors.READS_LATE) ptx::sync_warp(), release(empty, cluster);
+      if (frees_stage && factors.READS_LATE) free_stage(cluster);
+    }
+
+    DEVICE void free_stage(const Cluster& cluster) const {
+      if constexpr (!same<Scales, NoScales>) ptx::sync_warp();  // one lane frees the scales that all have read
+      release(empty, cluster);
     }
   };
 };

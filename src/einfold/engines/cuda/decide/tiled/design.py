@@ -101,7 +101,8 @@ class Dataflow:
         """None if it does not fit in shared memory. See `allocate` for the last two."""
         a, b, store, accumulator = self.a.load, self.b.load, self.store, self.family.accumulator
         is_partial, scale_bytes = split.reduction == "parallel", self._scale_bytes
-        overlays = split.has_a_cluster_for_each_piece and self.problem.may_split_k
+        # Groups may give a block more tiles than even runs would, and a closing dot's chunk is not made to be shared.
+        overlays = split.has_a_cluster_for_each_piece and not (self.problem.grouping or self.problem.dot_block)
         epilogue = Epilogue("none", accumulator.size) if is_partial else Epilogue.of(self.problem, accumulator)
         gathers, through_l1 = (not a.boxes, not b.boxes), min(a.vector_bytes, b.vector_bytes) < VECTOR_BYTES
         lines = store.lines_are_rows, store.run_positions

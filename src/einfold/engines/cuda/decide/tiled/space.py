@@ -58,7 +58,7 @@ class SearchSpace:
     ) -> None:
         self.problem, self.swapped, self.family, self.gpu, self.constraints = problem, swapped, family, gpu, constraints
         self.copy, self.extra_seconds = copy, extra_seconds(family, copy)
-        self.has_stock = problem.may_split_k and not (family.widens or problem.term_scales)
+        self.has_stock = not (problem.grouping or problem.dot_block or problem.term_scales or family.widens)
         self.batch = Tiling.of_batch(problem)
         self.effort, self.tries_every_tiling = 0.0, False
         self._by_tma = {role: may_use_tma(problem, family, role) for role in ROLES[:2]}
