@@ -80,6 +80,13 @@ def test_slices_that_fill_the_gpu_for_their_class_fill_it_for_a_smaller_problem(
     assert split.units <= H100.multiprocessors < split.units + split.tiles
 
 
+@pytest.mark.parametrize("extents", [(1000, 1000, 500), (1200, 800, 1000), (700, 700, 700), (1256, 1248, 1304)])
+def test_extents_that_would_leave_a_wave_half_idle_get_a_tile_that_fills_it(extents):
+    design = planner.decide(product(*extents).fused(), H100).design
+    waves = -(-design.split.units // H100.multiprocessors)
+    assert extents[0] * extents[1] > 0.75 * waves * H100.multiprocessors * design.m.size * design.n.size
+
+
 def test_the_first_problem_of_a_class_has_no_say(searches):
     first, second = (product(*extents).fused() for extents in ((770, 1010, 780), (1002, 790, 1018)))
     assert class_of(first, H100) == class_of(second, H100)

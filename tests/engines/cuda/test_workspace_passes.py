@@ -112,6 +112,32 @@ def test_a_result_with_a_batch_mode_innermost_is_copied(device, dtype, output, c
     assert templates_of(schedule)[-1] == PACK
 
 
+@on_both_families
+@pytest.mark.parametrize(("equation", "c"), [("abk,nk->bna", None), ("nk,iabk->inba", IN_PLACE)])
+def test_a_result_whose_innermost_mode_is_not_its_operands_is_copied(device, dtype, equation, c):
+    case = Case(equation, {"i": 2, "a": 5, "b": 56, "n": 21, "k": 16}, dtype, c=c, alpha=2, beta=-1)
+    assert templates_of(case.check(device, FORCED[dtype].but(packs="D"))) == [CONTRACTION, PACK]
+
+
+@pytest.mark.parametrize(
+    ("equation", "extents"),
+    [
+        ("klm,nlk->mn", {"m": 133, "n": 227, "k": 11, "l": 13}),
+        ("kml,nlk->mn", {"m": 133, "n": 227, "k": 3, "l": 67}),
+        ("akb,kn->abn", {"a": 13, "b": 11, "n": 227, "k": 21}),
+    ],
+)
+@on_both_families
+def test_packed_lines_that_end_within_a_vector(device, dtype, equation, extents):
+    Case(equation, extents, dtype).check_by_each_rule(device, FORCED[dtype].but(packs="AB"))
+
+
+def test_a_copy_takes_its_tiles_in_strips(device):
+    """35 tiles along X make three strips of 12, so the last blocks have no tile."""
+    schedule = check(device, "kmi,kni->imn", {"i": 8, "m": 277, "n": 8, "k": 140}, "bfloat16", how=NEEDS_TMA)
+    assert templates_of(schedule) == [PACK, PACK, CONTRACTION]
+
+
 @each_reduction
 def test_packing_split_k_and_the_copy_of_the_result_share_the_workspace(device, reduction, second_pass):
     extents = {"i": 16, "m": 133, "n": 227, "k": 67}

@@ -43,6 +43,7 @@ class Rates(NamedTuple):
     per_gathered_straddle: float = 1
     store_per_byte: float = 0.042
     per_stored_run: float = 3
+    per_store_request: float = 2
     per_part_sector: float = 5
     per_misaligned_run: float = 34
     load_latency: float = 940
@@ -60,6 +61,7 @@ class Rates(NamedTuple):
     per_async_copy: float = 14
     per_narrow_copy: float = 9.7
     per_register_copy: float = 40
+    per_unaligned_copy: float = 48
     per_conversion: float = 6
     per_store: float = 12
     per_chunk: float = 125
@@ -112,6 +114,7 @@ class Rates(NamedTuple):
     late_store_run_bytes: float = 120
     lateness_power: float = 3
     copy_share: float = 0.92  # of the bandwidth
+    copied_element_seconds: float = 9e-13  # more, where a copy cannot write vectors
 
     # The streaming kernels and the general one.
     streaming_efficiency: tuple[float, ...] = (0.4, 0.8, 0.97, 1, 1)  # of the bandwidth, for loads of 1 to 16 bytes

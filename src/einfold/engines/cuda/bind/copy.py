@@ -7,6 +7,7 @@ from struct import Struct
 from einfold.core import dtypes
 from einfold.core.dtypes import DType
 from einfold.core.problem import Element, Modes, Problem, by_stride, size
+from einfold.core.rounding import ceil_div
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.decide.tiled.loads_and_stores import Producer
 from einfold.engines.cuda.decide.tiled.mainloops import TF32, Form
@@ -19,12 +20,13 @@ from . import params
 from .fields import DIVISOR, OPERANDS, divisor
 
 _THREADS = 256
+_WIDEST_STRIP = 16  # in tiles. The blocks that run at once then cover long runs along both X and Y.
 _BITS = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64, 16: dtypes.complex128}
 
-_HEAD = Struct(f"{OPERANDS} 4I {DIVISOR} 3I q 2q2I")  # up to `space`
+_HEAD = Struct(f"{OPERANDS} 4I {2 * DIVISOR} 3I q 2q2I")  # up to `space`
 _A_AND_D = "q16xq16x"  # of the strides in each role
 _AXIS, _CARRY = Struct(f"{2 * DIVISOR} 3I {_A_AND_D}"), Struct(f"{DIVISOR} {_A_AND_D}")
-_CARRIES_AT = _HEAD.size + 2 * _AXIS.size
+_CARRIES_AT = _HEAD.size + 3 * _AXIS.size
 _NO_TAILS = 0, 0, 0, 0
 
 
@@ -33,9 +35,9 @@ def copy_launch(modes: Modes, source: Element, target: Element, places: Places, 
     problem = Problem(by_stride(modes, "d"), (), (), (), source, None, None, target, dtypes.float32, dtypes.float32)
     packing, from_size, to_size = into.packing if into else None, source.dtype.size, target.dtype.size
     form, padded = (packing.form, packing.padded_modes) if packing else (Form(target.dtype), ())
-    x, y, along_y = copy_tilings(problem.m, source.dtype, form)
+    x, y, along_y = copy_tilings(problem.m, source.dtype, form, padded)
     written = y if along_y else x
-    has_padding = written.axes[:1] == ((padded, written.size),)  # which has space for a whole vector
+    has_padding = bool(padded) and written.axes[0].modes == padded  # which has space for a whole vector
     reads_vectors = x.vector_width("a", problem) == VECTOR_BYTES // from_size
     writes_vectors = has_padding or written.vector_width("d", problem) == VECTOR_BYTES // to_size
     plane_stride, tails = packing.elements * to_size if packing else 0, _NO_TAILS
@@ -47,12 +49,15 @@ def copy_launch(modes: Modes, source: Element, target: Element, places: Places, 
     groups = 0, len(x.axes), len(x.axes), len(x.axes) + len(y.axes)
     flags = reads_vectors, writes_vectors, along_y
     conjugates = source.conjugate | target.conjugate << 3
-    head = _HEAD.pack(conjugates, *groups, *divisor(x.tiles), *flags, plane_stride, *tails)
+    strips = ceil_div(x.tiles, _WIDEST_STRIP) if along_y else 1
+    strip_width = ceil_div(x.tiles, strips)
+    blocks = strips * strip_width * y.tiles
+    head = _HEAD.pack(conjugates, *groups, *divisor(strip_width), *divisor(y.tiles), *flags, plane_stride, *tails)
     axes, carries = _index_space(x.axes + y.axes, from_size, to_size)
     kernel, params_size = copy_source(source.dtype, form)
     packed = ((head + axes).ljust(_CARRIES_AT, b"\0") + carries).ljust(params_size, b"\0")
     shared_bytes = x.size * y.size * from_size + 2 * (x.size + y.size) * 8
-    return Launch(kernel, packed, places, problem.scalar, False, x.tiles * y.tiles, _THREADS, shared_bytes)
+    return Launch(kernel, packed, places, problem.scalar, False, blocks, _THREADS, shared_bytes)
 
 
 @lru_cache(256)

@@ -110,4 +110,4 @@ def write_moves(packed: bytearray, boxes: Boxes, cut: Cut, place: Place, last_st
         ends.append(moves)
     _MOVES_ENDS.pack_into(packed, params_at + _MOVES_ENDS_AT, *ends)
     promotion = 256 if boxes.run_elements * size >= 256 else 128
-    return TensorMap(place, tuple(extents), tuple(strides[1:]), box, boxes.width, promotion, params_at, size)
+    return TensorMap(place, tuple(extents), tuple(strides[1:]), box, boxes.swizzle, promotion, params_at, size)

@@ -1,7 +1,7 @@
 // The epilogue that multiplies a tile by a matrix, element by element, and adds each row up: a closing dot.
 //
 // The consumers read the matrix themselves, as the tile is too large to stage beside it. The storers find its offsets
-// and bring it into L2 while they multiply, and then add up what the columns of warps have left in the one chunk.
+// and bring it into L2 just before, and then add up what the columns of warps have left in the one chunk.
 #pragma once
 #include "epilogue.cuh"
 
@@ -21,6 +21,20 @@ template <class Mainloop, class Output> struct DotEpilogue {
   DEVICE static i64* table(const Params& p, const Ring& ring) {
     return reinterpret_cast<i64*>(ring.shared + p.tables_at);
   }
+
+  // It runs among the producers, and tells the storers when to prefetch. L2 would not keep the matrix for a whole tile.
+  struct Pacer {
+    static constexpr u32 LEAD = 4;  // k-tiles before the last is loaded
+    u32 near_end;
+
+    DEVICE void begin(const Work& work, u32) { near_end = work.end_k - lesser(LEAD, work.end_k); }
+    DEVICE u32 seek(const Work& work, u32) const { return work.end_k; }
+    DEVICE void load(char*, u64*, u32 k) const {
+      if (k == near_end) meet();
+    }
+
+    DEVICE static void meet() { ptx::sync_scattered_team<4, 2 * WARPGROUP>(); }
+  };
 
   struct Stager {
     const Params& p;
@@ -104,6 +118,7 @@ template <class Mainloop, class Output> struct DotEpilogue {
       if (thread < COLUMNS) offsets[ROWS + thread] = space.offset<SCALE_A>(tensors.n, work.n, thread);
       ptx::arrive(tables.full());
       tables.wait_until_full(), tables.advance();
+      Pacer::meet();
       prefetch(of_row, offsets + ROWS);
       i64 in_d = work.origin<D>(tensors) + space.offset<D>(tensors.m, work.m, thread);
       in_d += space.offset<D>(tensors.n, work.n, 0);

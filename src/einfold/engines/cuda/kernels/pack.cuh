@@ -53,11 +53,11 @@ struct Tails {
 struct PackParams {
   Operands operands;  // C is a flag, set to 1 if any element is unfit
   Group x, y;
-  Divisor x_tiles;
+  Divisor strip_width, y_tiles;  // blocks cross a strip of X, go down Y, and then take the next strip
   u32 reads_vectors, writes_vectors, writes_along_y;  // a vector is 16 bytes; otherwise elements move one by one
   i64 plane_stride;
   Tails tails;
-  IndexSpace<2, 48> space;
+  IndexSpace<3, 48> space;
 };
 
 template <class Form, int X, int Y> struct Pack {
@@ -137,7 +137,8 @@ template <class Form, int X, int Y> struct Pack {
 
   DEVICE static void run(const Params& p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
-    u32 thread = ptx::thread_index(), y_tile = ptx::block_index(), x_tile = p.x_tiles.take_from(y_tile);
+    u32 thread = ptx::thread_index(), strip = ptx::block_index(), in_strip = p.strip_width.take_from(strip);
+    u32 y_tile = p.y_tiles.take_from(strip), x_tile = strip * p.strip_width.value + in_strip;
     if (thread < X + Y) {
       Group group = thread < X ? p.x : p.y;
       u32 tile = thread < X ? x_tile : y_tile, position = thread < X ? thread : thread - X;

@@ -207,7 +207,7 @@ def lower_bounds(problem: Problem, family: Family, tiles: Iterable[Tile], gpu: G
     m_run, n_run = short_store_run(problem.m, result_size), short_store_run(problem.n, result_size)
     for tile in tiles:
         rows, columns, depth = tile
-        stage, per_row_mode, per_column_mode = _least_cycles(family, tile)
+        stage, per_row_mode, per_column_mode = least_cycles(family, tile)
         filled_rows, filled_columns = rows - rows % m_run or rows, columns - columns % n_run or columns
         count, k_tiles = -(-m // filled_rows) * -(-n // filled_columns) * l, -(-k // depth)
         storing = min(rows, m) * min(columns, n) * result_size * rates.store_per_byte
@@ -227,7 +227,7 @@ def lower_bounds(problem: Problem, family: Family, tiles: Iterable[Tile], gpu: G
 
 
 @lru_cache(maxsize=4096)
-def _least_cycles(family: Family, tile: Tile) -> tuple[float, float, float]:
+def least_cycles(family: Family, tile: Tile) -> tuple[float, float, float]:
     """For a stage, and for the storers to locate a mode of the rows and one of the columns."""
     (rows, columns, depth), rates = tile, family.rates
     a_bytes, b_bytes = rows * depth * family.a.size, columns * depth * family.b.size

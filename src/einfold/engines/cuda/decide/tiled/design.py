@@ -57,6 +57,10 @@ class Dataflow:
     store: Store
 
     @property
+    def callers_problem(self) -> Problem:
+        return self.problem.swapped() if self.swapped else self.problem
+
+    @property
     def packs(self) -> tuple[bool, bool]:
         return self.a.packing is not None, self.b.packing is not None
 

@@ -25,6 +25,7 @@ class Load(NamedTuple):
     vector_bytes: int
     fabric_cycles: float  # between L2 and the multiprocessor
     issue_cycles: float
+    is_unaligned: bool = False  # whether it is the gather of unaligned_gather.cuh
 
 
 class Fill(NamedTuple):
@@ -96,7 +97,7 @@ def _tma_load(rates: Rates, form: Form, rows: Tiling, k: Tiling, boxes: Boxes) -
     issue = boxes.count * rates.per_box + rows.filled * k.filled * each / boxes.width * rates.per_box_line
     if boxes.along[0].extent % boxes.slab_elements:
         issue += across.used * form.planes / ceil(boxes.along[0].extent / boxes.along[0].tile) * rates.per_cut_line
-    tile = SharedTile(form, rows.size, k.size, boxes.k_major, boxes.width)
+    tile = SharedTile(form, rows.size, k.size, boxes.k_major, boxes.swizzle)
     return Load(tile, boxes, form.dtype, VECTOR_BYTES, fabric, issue)
 
 
@@ -122,6 +123,16 @@ def _gather_load(
         per_copy = rates.per_async_copy if vector_bytes == VECTOR_BYTES else rates.per_narrow_copy
     issue = rows.size * k.size / vector_width / WARP * per_copy
     return Load(SharedTile(form, rows.size, k.size, k_major, width), None, source, vector_bytes, fabric, issue)
+
+
+def _unaligned_load(rates: Rates, by_elements: Load, role: Role, rows: Tiling, k: Tiling) -> Load:
+    """Vectors that the end of a run breaks still go by elements."""
+    line, width = k if by_elements.tile.k_major else rows, VECTOR_BYTES // by_elements.source.size
+    modes, tile = line.axes[0] if line.axes else ((), 1)
+    run = size(contiguous_prefix(modes, role)) if modes and modes[0].stride(role) == 1 else 1
+    broken = min(width / run * bool(run % width) + width / tile * bool(tile % width), 1)
+    issue = rows.size * k.size / width / WARP * rates.per_unaligned_copy + broken * by_elements.issue_cycles
+    return by_elements._replace(issue_cycles=issue, is_unaligned=True)
 
 
 def _fill(rates: Rates, problem: Problem, line: Tiling, across: Tiling, run_positions: int | None) -> Fill:
@@ -160,7 +171,11 @@ def best_store(rates: Rates, problem: Problem, m: Tiling, n: Tiling, lines_are_r
         fabric = _fabric_cycles(total_bytes, run_bytes, vector_width * each, rates.store_per_byte, rates.per_stored_run)
         if run_bytes % SECTOR_BYTES:
             fabric += total_bytes / run_bytes * rates.per_part_sector
-        cycles = max(fabric, m.size * n.size / vector_width / WARP * rates.per_store)
+        # Neighbours in D that lie further apart in the line than a warp reaches take a request each.
+        requests = 0 if run_positions else m.used * n.used / line.run("d", WARP * vector_width)
+        cycles = max(
+            fabric, requests * rates.per_store_request, m.size * n.size / vector_width / WARP * rates.per_store
+        )
         fill = _fill(rates, problem, line, across, run_positions) if problem.c else None
         alignment, rows = _alignment(run, strides, each), m if lines_are_rows else line
         is_reordered = rows is not m and rows.cut_axes != m.cut_axes
@@ -199,15 +214,19 @@ class Producer(NamedTuple):
     packing_seconds: float = 0
 
 
-def producer_for(problem: Problem, family: Family, role: Role, tilings: Tilings, packed: bool) -> Producer:
+def producer_for(
+    problem: Problem, family: Family, role: Role, tilings: Tilings, packed: bool, may_realign: bool
+) -> Producer:
     """It is packed only if that is asked for and can be done."""
     (rows, k, _), rates = tilings, family.rates
     if packed and (found := _packed(family, role, tilings)):
         load, packing = found
-        seconds = copy_seconds(rates, packing.modes, problem.dtype(role), packing.form)
+        seconds = copy_seconds(rates, packing.modes, problem.dtype(role), packing.form, packing.padded_modes)
         return Producer(load, packing.bytes, packing, packing.bytes, seconds)
     boxes = _boxes(problem, family, role, tilings)
     load = _tma_load(rates, family.form(role), rows, k, boxes) if boxes else _gathered(problem, family, role, rows, k)
+    if may_realign and load.vector_bytes == load.source.size:
+        load = min(load, _unaligned_load(rates, load, role, rows, k), key=lambda each: each.issue_cycles)
     # Other blocks carry on a run along the rows at the same time. Along K it waits for this block's next stage.
     overhead = rates.k_run_bytes if 1 in k.coverage(role, k.size) else rates.row_run_bytes
     factor = _dram_factor(rates, rows, k, role, problem.dtype(role).size, overhead, rates.late_load_run_bytes)
@@ -216,7 +235,7 @@ def producer_for(problem: Problem, family: Family, role: Role, tilings: Tilings,
 
 def fitted_producer(like: Producer, problem: Problem, family: Family, role: Role, tilings: Tilings) -> Producer | None:
     """One that fills the same tile in the same way, or None. Its costs are still those of the other problem."""
-    (rows, k, _), (tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles) = tilings, like.load
+    (rows, k, _), (tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles, is_unaligned) = tilings, like.load
     if like.packing:
         load, packing = _packed(family, role, tilings) or (like.load, None)
         if not packing or load.tile != tile:
@@ -224,9 +243,10 @@ def fitted_producer(like: Producer, problem: Problem, family: Family, role: Role
         return Producer(load, packing.bytes, packing, packing.bytes, like.packing_seconds)
     if not boxes:
         vector_bytes = _gather_width(problem, tile.form, role, k if tile.k_major else rows) * source.size
-    elif not (boxes := _boxes(problem, family, role, tilings)) or (boxes.k_major, boxes.width) != tile[3:]:
+    elif not (boxes := _boxes(problem, family, role, tilings)) or (boxes.k_major, boxes.swizzle) != tile[3:]:
         return None
-    return Producer(Load(tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles), like.dram_bytes)
+    is_unaligned &= vector_bytes == source.size
+    return Producer(Load(tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles, is_unaligned), like.dram_bytes)
 
 
 def may_use_tma(problem: Problem, family: Family, role: Role) -> bool:
@@ -260,7 +280,8 @@ def _boxes(problem: Problem, family: Family, role: Role, tilings: Tilings) -> Bo
         return None
     if k and k[0].stride == 1 and not (problem.keeps_runs and role == "b"):
         rows = trimmed(rows)
-    boxes = Boxes.find(rows, k, batch, (), (tilings[0].size, tilings[1].size), problem.dtype(role).size)
+    shape = tilings[0].size, tilings[1].size
+    boxes = Boxes.find(rows, k, batch, (), shape, problem.dtype(role).size, may_join=not problem.grouping)
     if problem.sums_runs:  # the map's last dimension then carries a run's start too
         reach = sum([(span.extent - 1) * span.stride for span in rows + k + batch]) * problem.dtype(role).size
         boxes = boxes if reach // VECTOR_BYTES < MAX_INDEX else None

@@ -92,15 +92,17 @@ class Packing:
 
 @dataclass(frozen=True)
 class ResultCopy:
-    """A tile holds one element of each batch mode, so where one is innermost in D, every store would be alone.
+    """The result goes to the workspace in a layout that the tiles suit, and is copied from there.
 
-    The result then goes to the workspace with its batch modes outermost, and is copied from there.
+    A tile holds one element of each batch mode, so where one is innermost in D, every store would be alone. And where
+    D and an operand have different innermost modes in one group, a tile cannot give both of them long runs.
     """
 
     staged: Problem  # with the copy as its D, and not yet fused again
     modes: Modes  # of the copy, as A, and the caller's D
     d: Element
     bytes: int
+    moves_batch: bool  # whether that is the reason for it
 
     @classmethod
     def of(cls, problem: Problem) -> "ResultCopy | None":
@@ -108,14 +110,15 @@ class ResultCopy:
         if problem.grouping or problem.term_scales or problem.dot_block:
             return None
         order = by_stride(problem.kept, "d")
-        if not (order and order[0] in problem.l and size(order) <= MOST_ELEMENTS):
+        if not (order and size(order) <= MOST_ELEMENTS and (staged_order := _staged_order(problem, order))):
             return None
         modes, stride = {mode: mode for mode in problem.k}, 1
-        for mode in sorted(order, key=lambda mode: mode in problem.l):
+        for mode in staged_order:
             modes[mode], stride = mode._replace(d=stride), stride * mode.extent
         staged = replace(problem.with_modes(modes), d=Element(problem.d.dtype))
         unpacked = tuple(Mode(mode.label, mode.extent, a=modes[mode].d, d=mode.d) for mode in order)
-        return cls(staged, unpacked, problem.d, round_up(problem.bytes_of("d"), WORKSPACE_ALIGNMENT))
+        needed = round_up(problem.bytes_of("d"), WORKSPACE_ALIGNMENT)
+        return cls(staged, unpacked, problem.d, needed, order[0] in problem.l)
 
     def seconds(self, rates: Rates) -> float:
         return copy_seconds(rates, self.modes, self.d.dtype, Form(self.d.dtype))
@@ -125,26 +128,61 @@ class ResultCopy:
         return limit if limit == inf else (limit - self.bytes) // WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
 
 
+def _staged_order(problem: Problem, order: Modes) -> Modes:
+    """Of the result's copy, given D's. Both start with the innermost mode. It is empty if D's own is as good."""
+    if order[0] in problem.l:
+        return tuple(sorted(order, key=lambda mode: mode in problem.l))
+    m, n = by_stride(problem.m, "a"), by_stride(problem.n, "b")
+    inner, outer = (m, n) if order[0] in m else (n, m)
+    return inner + outer + problem.l if inner[0] != order[0] else ()
+
+
 def ideal_copy_seconds(rates: Rates, bytes_moved: float) -> float:
     return rates.extra_launch_seconds + bytes_moved / (rates.copy_share * rates.bandwidth)
 
 
-def copy_seconds(rates: Rates, modes: Modes, source: DType, form: Form) -> float:
+def copy_seconds(rates: Rates, modes: Modes, source: DType, form: Form, padded: Modes = ()) -> float:
     """A block that is mostly past the edges takes about a third as long as a full one."""
-    x, y, _ = copy_tilings(by_stride(modes, "d"), source, form)
+    x, y, along_y = copy_tilings(by_stride(modes, "d"), source, form, padded)
     elements = max(size(modes), x.tiles * x.size * y.tiles * y.size / 3)
-    return ideal_copy_seconds(rates, elements * (source.size + form.size))
+    seconds = ideal_copy_seconds(rates, elements * (source.size + form.size))
+    line = next(iter((y if along_y else x).axes), Axis((), 1)).modes
+    if line == padded or _has_whole_vectors(line, form):
+        return seconds
+    return seconds + size(modes) * form.planes * rates.copied_element_seconds
 
 
-def copy_tilings(modes: Modes, source: DType, form: Form) -> tuple[Tiling, Tiling, bool]:
-    """The X and Y of pack.cuh's tiles, and whether it writes along Y."""
+def copy_tilings(modes: Modes, source: DType, form: Form, padded: Modes = ()) -> tuple[Tiling, Tiling, bool]:
+    """The X and Y of pack.cuh's tiles, and whether it writes along Y.
+
+    A line of the `padded` modes has space for its last vector, so it is written in vectors if it is an axis by itself.
+    """
     x_size, y_size = (64, 64) if form.planes > 1 else _COPY_TILES[source.size]
     x, y, along_y = _directions(modes, VECTOR_BYTES // form.dtype.size, y_size)
+    written, other, other_size = (y, x, x_size) if along_y else (x, y, y_size)
+    if len(written) < len(padded) and not _has_whole_vectors(written, form):
+        rest = without(other + written, padded)
+        if 2 * size(rest) > other_size and not (along_y and x[0] in padded):  # or the reads would lose their runs
+            x, y = (rest, padded) if along_y else (padded, rest)
     if 2 * size(x) <= x_size:
         y, x = _lend(y, x, y_size)
     elif 2 * size(y) <= y_size:
         x, y = _lend(x, y, x_size)
-    return Tiling.of(x_size, (x, x_size)), Tiling.of(y_size, (y, y_size)), along_y
+    if along_y:
+        return Tiling.of(x_size, (x, x_size)), _written_tiling(y, y_size, form, padded), True
+    return _written_tiling(x, x_size, form, padded), Tiling.of(y_size, (y, y_size)), False
+
+
+def _written_tiling(written: Modes, positions: int, form: Form, padded: Modes) -> Tiling:
+    line, outer = written[: len(padded)], written[len(padded) :]
+    if not (padded and line == padded and outer) or _has_whole_vectors(written, form):
+        return Tiling.of(positions, (written, positions))
+    tile = min(max(1 << (size(line) - 1).bit_length(), VECTOR_BYTES // form.dtype.size), positions)
+    return Tiling.of(positions, (line, tile), (outer, positions // tile))
+
+
+def _has_whole_vectors(written: Modes, form: Form) -> bool:
+    return size(contiguous_prefix(written, "d")) * form.dtype.size % VECTOR_BYTES == 0
 
 
 def _lend(long: Modes, short: Modes, tile: int) -> tuple[Modes, Modes]:
@@ -179,4 +217,6 @@ def _directions(modes: Modes, vector: int, y_size: int) -> tuple[Modes, Modes, b
         else:
             for_y.remove(mode := for_x.pop(0))
             x, in_x = (*x, mode), in_x * mode.extent
-    return (*x, *for_x), y, True
+    # X goes on as long as the source is contiguous, and then in the copy's order.
+    x = max(x, contiguous_prefix((*x, *for_x), "a"), key=len)
+    return x + without(modes, x + y), y, True

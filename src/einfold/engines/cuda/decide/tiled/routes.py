@@ -1,9 +1,9 @@
 """Routes through the tiled kernel: finding the best, fitting it to other extents, and working out a `Choice`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf, prod
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from einfold.core.config import Config
 from einfold.core.forks import cached_property
@@ -17,16 +17,18 @@ from einfold.engines.cuda.gpu import Gpu
 from . import cost, groups
 from .constraints import Constraints, likely_splits, stream_k_splits
 from .design import Dataflow, Design, swap_if
-from .mainloops import Family, families
+from .mainloops import Family, Tile, families
 from .packing import WORKSPACE_ALIGNMENT, ResultCopy
-from .search import best_design
-from .space import SearchSpace, extra_seconds
+from .search import best_design, guess
+from .space import Outline, SearchSpace, extra_seconds
 from .stock import stock_of
 from .tiling import Tiling
+from .waves import fuller_tile
 
 # The flag comes first, then the fallback's counters.
 FLAG_BYTES, _FALLBACK_BYTES, _MOST_FALLBACK_SLICES = 16, 2 * WORKSPACE_ALIGNMENT, 16
 _LONG_TILE_CYCLES = 10_000  # the idle part of a wave of shorter tiles is not worth a second look
+_COPIES_LOST = 3.5  # a design must be so many of the result's copies above the floor, for one to be weighed
 _FEW_BLOCKS = 0.9  # of the class's own
 
 
@@ -43,6 +45,7 @@ class TiledRoute:
     copy: ResultCopy | None
     may_split: bool = True  # when it is fitted to other extents
     like: "TiledRoute | None" = None  # the one that it was fitted from
+    _retiled: "dict[tuple[Tile, bool], TiledRoute | None]" = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def seconds(self) -> float:
@@ -76,7 +79,7 @@ class TiledRoute:
         design = self.design
         if not design.family.splits_operands:
             return None
-        problem = design.problem.swapped() if design.swapped else design.problem
+        problem = design.callers_problem
         like = self.like and self.like._fallback_flow
         flow = (like and like[0].fitted_to(problem, like[1])) or self._fallback_flow[0]
         whole = flow.unsplit((1, 1))
@@ -89,7 +92,7 @@ class TiledRoute:
     @cached_property
     def _fallback_flow(self) -> tuple[Dataflow, tuple[Axes, Axes, Axes]]:
         design = self.design
-        problem = design.problem.swapped() if design.swapped else design.problem
+        problem = design.callers_problem
         family = next(each for each in families(problem, design.gpu) if not each.splits_operands)
         space, _ = search_spaces(problem, design.gpu, Config(family=family.name), inf)
         rows, columns, depth = stock_of(space.family).common[0]
@@ -116,7 +119,30 @@ class TiledRoute:
             return None
         flow = design.fitted_to(problem, self.axes)
         fitted = self._with_fitted_split(flow) if flow and flow.may_form(design.cluster) else None
-        return TiledRoute(fitted, copy, self.may_split, self) if fitted and fitted.fits_indices else None
+        if not (fitted and fitted.fits_indices):
+            return None
+        route = TiledRoute(fitted, copy, self.may_split, self)
+        if (placed := fuller_tile(fitted)) and (other := self._with_tile(*placed)):
+            return min([route, *other._unsplit_for(problem, copy)], key=attrgetter("seconds"))
+        return route
+
+    def _with_tile(self, tile: Tile, swapped: bool) -> "TiledRoute | None":
+        """For the same problem, with the same family and copies. It is kept for the rest of the class."""
+        if (tile, swapped) not in self._retiled:
+            design, config = self.design, Config(family=self.design.family.name)
+            spaces = search_spaces(design.callers_problem, design.gpu, config, inf, self.copy)
+            packs = swap_if(design.packs, swapped != design.swapped)
+            space = next(space for space in spaces if space.swapped == swapped and not space.family.widens)
+            found = guess(Outline(space, tile, packs, is_stock=True)).design
+            self._retiled[tile, swapped] = TiledRoute(found, self.copy) if found else None
+        return self._retiled[tile, swapped]
+
+    def _unsplit_for(self, problem: Problem, copy: ResultCopy | None) -> Iterator["TiledRoute"]:
+        """With no cluster and with its own, which may add a wave."""
+        if flow := self.design.fitted_to(problem, self.axes):
+            for cluster in dict.fromkeys(((1, 1), self.design.cluster)):
+                if (design := flow.design(cluster, flow.unsplit(cluster))) and design.fits_indices:
+                    yield TiledRoute(design, copy, like=self)
 
     def _with_fitted_split(self, flow: Dataflow) -> Design | None:
         """Slices keep to as many blocks, or to one full wave. A last wave, which comes and goes, is weighed anew."""
@@ -142,21 +168,34 @@ class TiledRoute:
 
 
 def _is_long(flow: Dataflow, k_tiles: int) -> bool:
-    return k_tiles * cost.product_cycles(flow.family, flow.m.size, flow.n.size, flow.k.size) > _LONG_TILE_CYCLES
+    products = cost.product_cycles(flow.family, flow.m.size, flow.n.size, flow.k.size)
+    return k_tiles * max(products, flow.a.load.issue_cycles) > _LONG_TILE_CYCLES
 
 
 def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: float) -> TiledRoute | None:
     """None if there is none that takes less than `to_beat` seconds."""
-    best = best_design(spaces, to_beat) if (spaces := all_spaces(problem, gpu, config, limit)) else None
+    spaces, copy = search_spaces(problem, gpu, config, limit), ResultCopy.of(problem)
+    if copy and copy.moves_batch:
+        spaces += _copy_spaces(copy, gpu, config, limit)
+    best = best_design(spaces, to_beat) if spaces else None
+    if best and copy and not copy.moves_batch:
+        # A tiling can serve both D and an operand at some loss. The copy is weighed only where that may be large.
+        loss = best.seconds - cost.floor(problem, gpu)
+        if loss > _COPIES_LOST * copy.seconds(gpu.rates) and (spaces := _copy_spaces(copy, gpu, config, limit)):
+            best = best_design(spaces, best.seconds) or best
     return TiledRoute(best.design, best.outline.space.copy, limit > 0) if best and best.design else None
 
 
 def all_spaces(problem: Problem, gpu: Gpu, config: Config, limit: float) -> list[SearchSpace]:
     """For the problem itself, and for the one that writes a copy of the result."""
     spaces, copy = search_spaces(problem, gpu, config, limit), ResultCopy.of(problem)
-    if copy and (left := copy.workspace_left(limit)) >= 0:
-        spaces += search_spaces(copy.staged if config.tile_by_label else copy.staged.fused(), gpu, config, left, copy)
-    return spaces
+    return spaces + _copy_spaces(copy, gpu, config, limit) if copy else spaces
+
+
+def _copy_spaces(copy: ResultCopy, gpu: Gpu, config: Config, limit: float) -> list[SearchSpace]:
+    if (left := copy.workspace_left(limit)) < 0:
+        return []
+    return search_spaces(copy.staged if config.tile_by_label else copy.staged.fused(), gpu, config, left, copy)
 
 
 def search_spaces(

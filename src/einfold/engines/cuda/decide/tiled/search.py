@@ -22,6 +22,7 @@ _LAST_RESORT = 100  # the handicap of a design without the reduction that the ca
 _UNLOADABLE = 2  # the handicap of tilings that need a gather where there is none. The search may pass through them.
 _GAP_SHARE = 0.5  # of one outline's gap between bound and estimate, that others with the same copies will have too
 _MENDABLE = 0.3  # of a gap, by other tilings
+_GUESS_SECONDS = 3e-4  # of effort
 _FINISHING_GAIN, _FINISHING_SECONDS = 0.05, 3e-4  # what other clusters and splits may save, and take to try
 _WIDEST_GAP, _FAR_BETTER = 1, 1.5  # as multiples of a bound
 _SPARE_GUESSES = 6
@@ -51,6 +52,7 @@ def best_design(spaces: Sequence[SearchSpace], to_beat: float = inf) -> Scored |
         search.step()  # which shows what other tiles could save
         search.admit(SearchSpace.rare_tiles, RARE_PENALTY)
         search.admit(SearchSpace.other_tiles, OTHER_PENALTY)
+        search.admit(SearchSpace.unaligned_tiles, OTHER_PENALTY, is_stock=False)
     while search.step():
         pass
     search.finish()
@@ -127,8 +129,8 @@ def _best_of(best: Scored, designs: Iterable[Design]) -> Scored:
 class _Search:
     """Best first. It guesses the tilings of the outlines that promise most, and improves on the best guesses.
 
-    Outlines of one *kind* have the same family, copies and order of operands. What the strides cost one of them,
-    which is the gap between its bound and its score, they will mostly cost the others too.
+    Outlines of one *kind* have the same family, copies and order of operands, and all are stock or none is. What the
+    strides cost one of them, which is the gap between its bound and its score, they will mostly cost the others too.
     """
 
     def __init__(self, spaces: Sequence[SearchSpace], to_beat: float) -> None:
@@ -175,9 +177,21 @@ class _Search:
             if _kind(outline) not in self._hoped_gaps and _FAR_BETTER * outline.bound < self._to_beat and spare:
                 spare -= 1
                 self._guess(queue)
+        if self.best:
+            self._try_better_tiles(self.best.outline)
+        if self.best in self._guesses:
+            self._improve(self.best, may_overrun=True)
         if self.best and min(self._calls, _CALLS_WITH_TMA) * _FINISHING_GAIN * self._to_beat > _FINISHING_SECONDS:
             self._try_fewer_copies(self.best)
             self._keep_if_best(finished(self.best))
+
+    def _try_better_tiles(self, best: Outline) -> None:
+        """A tile of the best one's kind, with a lower bound, will probably be quicker by as much."""
+        kinds = _kind(best), _kind(best, mirrored=True)
+        alike = [queue for queue, outline in self._next.items() if _kind(outline) in kinds]
+        queue = min(alike, key=lambda queue: self._next[queue].bound, default=None)
+        if queue and _CALLS * (best.bound - self._next[queue].bound) > _GUESS_SECONDS:
+            self._guess(queue)
 
     def _try_fewer_copies(self, scored: Scored) -> None:
         """Copies of both operands are the safe guess, and their tilings often suit one operand as it is."""
@@ -199,10 +213,12 @@ class _Search:
                 return outline.bound + share * self._gaps.get(kind, self._hoped_gaps[kind])
         return outline.bound
 
-    def _is_worth(self, hoped_seconds: float) -> bool:
+    def _is_worth(self, hoped_seconds: float, may_overrun: bool = False) -> bool:
         if (best := self._to_beat) == inf:
             return hoped_seconds < inf
-        allowed = min(self._calls * (best - hoped_seconds), max(_MOST_SECONDS, _MOST_RUNS * best))
+        allowed = self._calls * (best - hoped_seconds)
+        if not may_overrun:
+            allowed = min(allowed, max(_MOST_SECONDS, _MOST_RUNS * best))
         return hoped_seconds < _WORTH_A_TRY * best and sum([each.effort for each in self._spaces]) < allowed
 
     def _guess(self, queue: Iterator[Outline]) -> None:
@@ -217,12 +233,12 @@ class _Search:
         elif scored.design:
             _lower(self._gaps, outline, scored.seconds)
 
-    def _improve(self, scored: Scored) -> None:
-        """With the next best tilings of one group after another."""
+    def _improve(self, scored: Scored, may_overrun: bool = False) -> None:
+        """With the next best tilings of one group after another. The winner's may overrun the search's time."""
         hoped = _if_mended(scored)
         for group in 2, 0, 1:
             for tiling in scored.outline.tilings(group)[1:_BREADTH]:
-                if self._is_worth(hoped):
+                if self._is_worth(hoped, may_overrun):
                     scored = min(scored, retiled(scored, group, tiling), key=_seconds)
                     self._keep_if_best(scored)
         if scored.design:
@@ -239,6 +255,7 @@ def _kind(outline: Outline, mirrored: bool = False) -> Hashable:
         space.family.name,
         space.family.widens,
         bool(space.copy),
+        outline.is_stock,
         space.swapped != mirrored,
         swap_if(outline.packs, mirrored),
     )

@@ -48,7 +48,7 @@ _SCALED = Stock(((256, 128, 128), *((128, columns, 128) for columns in (192, 128
 _REAL = Stock(
     ((128, 128, 16), (128, 96, 16), (256, 32, 16), (64, 32, 32)),
     ((128, 64, 16), (256, 24, 16), (128, 24, 16), (64, 16, 32)),
-    ((192, 80, 16), (128, 112, 16), (96, 96, 16), (256, 48, 16), (64, 64, 64)),
+    ((192, 80, 16), (128, 112, 16), (96, 96, 16), (256, 48, 16), (128, 64, 16), (64, 64, 64)),
 )
 _COMPLEX = Stock(((128, 64, 16), (64, 96, 16), (64, 32, 32), (64, 16, 16)), ((128, 32, 16), (128, 24, 16)))
 _FOR_FEW_REGISTERS = (128, 64), (64, 64)  # in place of a largest tile that the family lacks
@@ -78,4 +78,5 @@ def stock_of(family: Family) -> Stock:
     if not family.has_tma:
         common = (*own(((*LARGEST_HALF_SHAPE, 16),)), *common)
     # Chemistry's extents are seldom round. In other types long products are wgmma's.
-    return Stock(common, own(listed.thin), own(listed.rare) if family.a.dtype == family.b.dtype == float64 else ())
+    rare = own(listed.rare) if family.a.dtype == family.b.dtype == float64 else ()
+    return Stock(common, tuple(tile for tile in own(listed.thin) if tile not in rare), rare)

@@ -99,10 +99,11 @@ def _misfit(tiling: Tiling, access: Access, least_stride: int) -> float:
         return 0
     (run_bytes, lateness), is_store = _run(tiling, access, least_stride), access.role == "d"
     overhead = (_STORE_OVERHEAD if is_store else _LOAD_OVERHEAD) + lateness * _LATE_OVERHEAD
-    modes, tile = tiling.axes[0]
-    if is_store and (run_bytes < SECTOR_BYTES or tile % short_store_run(modes, access.element_size)):
-        overhead += _PART_SECTOR_OVERHEAD
-    starts_elsewhere = least_stride == 1 and not access.may_reorder and modes[0].stride(access.role) != 1
+    modes, tile = (tiling.in_order_of(access.role) if access.may_reorder else tiling).axes[0]
+    if is_store:
+        short_run = short_store_run(modes, access.element_size)
+        overhead += _PART_SECTOR_OVERHEAD * bool(tile % short_run if short_run > 1 else run_bytes < SECTOR_BYTES)
+    starts_elsewhere = least_stride == 1 and modes[0].stride(access.role) != 1
     narrow = _NO_VECTORS_PENALTY / access.element_size * starts_elsewhere
     return access.weight * (overhead / run_bytes + narrow) + _GATHER_PENALTY * _lacks_tma(tiling, access)
 

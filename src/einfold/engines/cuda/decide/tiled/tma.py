@@ -63,13 +63,18 @@ def suits_tma(tiling: Tiling, role: Role, element_size: int) -> bool:
     """Whether TMA could take this group so, whatever the other group does."""
     spans = spans_of(tiling, role)
     if spans and any(span.stride == 1 for span in spans):
-        return spans[0].stride == 1 and spans[0].tile * element_size % SECTOR_BYTES == 0
+        first = spans[0]
+        is_one_vector = first.extent == first.tile == VECTOR_BYTES // element_size  # such lines may be joined
+        return first.stride == 1 and (is_one_vector or first.tile * element_size % SECTOR_BYTES == 0)
     return spans is not None
 
 
 @dataclass(slots=True)
 class Boxes:
-    """An operand's tile as slabs: `lines` lines, each one swizzle wide, along K or along the rows."""
+    """An operand's tile as slabs: `lines` lines, each one swizzle wide, along K or along the rows.
+
+    Lines of one vector have no swizzle. If they follow each other in the operand, several are *joined* into one.
+    """
 
     rows: Spans
     k: Spans
@@ -81,10 +86,19 @@ class Boxes:
     across: Spans  # and the same of the other group
     slab_elements: int
     count: int
+    swizzle: int  # its width in bytes
 
     @classmethod
     def find(
-        cls, rows: Spans, k: Spans, batch: Spans, planes: Spans, shape: tuple[int, int], element_size: int
+        cls,
+        rows: Spans,
+        k: Spans,
+        batch: Spans,
+        planes: Spans,
+        shape: tuple[int, int],
+        element_size: int,
+        *,
+        may_join: bool = False,
     ) -> "Boxes | None":
         """`shape` is the tile's rows and depth. Planes follow each other in shared memory, as slabs do."""
         k_major, vector = bool(k) and k[0].stride == 1, VECTOR_BYTES // element_size
@@ -92,6 +106,13 @@ class Boxes:
         if not line or line[0].stride != 1 or line[0].tile % vector or _positions(k) != shape[1]:
             return None
         first, slab = line[0], gcd(line[0].tile, WIDEST_SWIZZLE // element_size)
+        swizzle = slab * element_size
+        if may_join and first.extent == first.tile == vector and others and others[0].stride == vector:
+            extent, _, tile = others[0]
+            joined = gcd(extent, tile, WIDEST_SWIZZLE // VECTOR_BYTES)
+            slab, lines = vector * joined, lines // joined
+            first = Span(slab, 1, slab)
+            line, others = (first, *line[1:]), (Span(extent // joined, slab, tile // joined), *others[1:])
         line += planes
         along, across = _cut(line), _cut(others)
         spare_dimensions = CARRY - len(along) - len(across)
@@ -110,7 +131,7 @@ class Boxes:
         if spare_dimensions < 0 or not fits:
             return None
         rows, k = (others, line) if k_major else (line, others)
-        return cls(rows, k, batch, k_major, lines, element_size, along, across, slab, count)
+        return cls(rows, k, batch, k_major, lines, element_size, along, across, slab, count, swizzle)
 
     @property
     def run_elements(self) -> int:
