@@ -35,13 +35,22 @@ template <Role ROLE, class Tile> struct UnalignedGather : Gather<ROLE, Tile, typ
   static constexpr int WIDTH = 8, LINE = Tile::K_MAJOR ? Tile::DEPTH : Tile::ROWS;
   static constexpr int LINES = Tile::ROWS * Tile::DEPTH / LINE, THREADS_IN_LINE = LINE / WIDTH;
   static constexpr int LINES_AT_ONCE = WARPGROUP / THREADS_IN_LINE, PASSES = LINES / LINES_AT_ONCE;
-  static_assert(sizeof(typename Tile::Element) == 2 && WARP % THREADS_IN_LINE == 0 && PASSES == 16);
+  static_assert(sizeof(typename Tile::Element) == 2 && WARP % THREADS_IN_LINE == 0 && PASSES == 16 && Tile::DEPTH == 64);
+
+  // The table always starts at k, so that it holds the next k-tile too.
+  DEVICE u32 seek(const Work& work, u32 k) {
+    Base::tabled_terms = {};
+    Base::seek(work, k);
+    return k + 1;
+  }
+
+  DEVICE const i64* along_lines(const i64* of_k) const { return Tile::K_MAJOR ? of_k : Base::row_table; }
+  DEVICE const i64* across_lines(const i64* of_k) const { return Tile::K_MAJOR ? Base::row_table : of_k; }
 
   // Neighbouring threads take neighbouring vectors of a line. A vector is *broken* if a run ends within it.
-  DEVICE void load(char* stage, u64* full, u32 k) const {
+  DEVICE void load(char* stage, u64* full, u32) const {
     char* tile = stage + Base::p.tile_at;
-    const i64* of_k = Base::k_table + Base::tabled_terms.first_thread(k);
-    const i64 *along = Tile::K_MAJOR ? of_k : Base::row_table, *across = Tile::K_MAJOR ? Base::row_table : of_k;
+    const i64 *along = along_lines(Base::k_table), *across = across_lines(Base::k_table);
     u32 place = ptx::thread_index() % THREADS_IN_LINE * WIDTH, line = ptx::thread_index() / THREADS_IN_LINE;
     bool is_contiguous = true, is_missing = true;
     for (int i = 0; i < WIDTH; ++i) {
@@ -59,6 +68,7 @@ template <Role ROLE, class Tile> struct UnalignedGather : Gather<ROLE, Tile, typ
       const char* from = start + (across + line)[i * LINES_AT_ONCE];
       vectors[i].load(from, exists(i64(from)));
     }
+    prefetch(Base::k_table + Tile::DEPTH);
     ptx::keep_order();
     if (u32 mine = Tile::at(line, place); !is_broken)
 #pragma unroll
@@ -67,6 +77,17 @@ template <Role ROLE, class Tile> struct UnalignedGather : Gather<ROLE, Tile, typ
 #pragma unroll 1
     for (; broken; broken &= broken - 1) copy_elements(tile, ptx::lowest_bit(broken) * WIDTH, along, across);
     ptx::arrive(full);
+  }
+
+  // The next stage's loads cannot start until this one's registers are free, so they had better find it in L2.
+  DEVICE void prefetch(const i64* of_k) const {
+    constexpr int STEP = 32, IN_LINE = LINE / STEP;  // L2 fetches 64 bytes at a time
+#pragma unroll
+    for (u32 first = 0; first < LINES * IN_LINE; first += WARPGROUP) {
+      u32 i = first + ptx::thread_index();
+      i64 offset = along_lines(of_k)[i % IN_LINE * STEP + STEP - 1] + across_lines(of_k)[i / IN_LINE];
+      if (exists(offset)) ptx::prefetch(Base::base + offset);
+    }
   }
 
   // All threads share the vector at this place of every line.
