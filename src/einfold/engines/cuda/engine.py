@@ -165,5 +165,6 @@ def _likely_kernels(schedules: Sequence[Schedule[Choice, Pass]], gpu: Gpu, is_fi
         is_plain = not (problem.c or problem.scale_a or problem.scale_b or problem.activation)
         if problem.b and problem.m and problem.n and is_plain and (design.is_stock if design else not is_first):
             yield from tiled_stock.likely_kernels(problem, gpu, design)
-            if not design and problem.a.dtype == problem.b.dtype == problem.d.dtype:
-                yield from untiled_stock.common_kernels(problem.a.dtype, problem.accumulator, gpu)
+            if problem.a.dtype == problem.b.dtype == problem.d.dtype:
+                others = untiled_stock.direct_kernels if design else untiled_stock.common_kernels
+                yield from others(problem.a.dtype, problem.accumulator, gpu)

@@ -26,7 +26,7 @@ def common_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
     product = _plain(dtype, dtype, accumulator)
     found = [
         pointwise_source(Types.of(product)),
-        *(direct_source(dtype, Types.of(product), tile) for tile in tiles_for(dtype, gpu)),
+        *direct_kernels(dtype, accumulator, gpu),
         general_source(Types.of(product)),
         box_source(Types.of(product), *block_for(accumulator.size, 4, is_sum=True, stock=True)),
         reduce_source(Types.of(product), 1, b_has_vectors=False, along_k=True),
@@ -35,6 +35,10 @@ def common_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
         copy_source(dtype, Form(dtype)),
     ]
     return list(dict.fromkeys(found))
+
+
+def direct_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
+    return [direct_source(dtype, Types.of(_plain(dtype, dtype, accumulator)), tile) for tile in tiles_for(dtype, gpu)]
 
 
 def _adding_kernels(dtype: DType, scalar: DType, partials: DType) -> list[Source]:

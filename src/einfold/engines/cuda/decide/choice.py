@@ -55,7 +55,7 @@ class Choice:
         if self.kernel == "box":
             parts += f"{self.threads} threads", f"{self.rounds} a block"
         if self.kernel == "direct":
-            parts += ["swapped"] * self.swapped + [f"{self.threads} threads", f"{self.team} warps a tile"]
+            parts += ["swapped"] * self.swapped + [f"{self.threads} threads", f"teams of {self.team}"]
         if self.stream_k:
             parts.append("stream-K of {} tiles in {} shares".format(*self.stream_k))
         elif self.reduction:

@@ -258,15 +258,16 @@ DEVICE void copy_box_to_pair(void* to, const TensorMap* map, const i32 (&at)[5],
 }
 
 // Reads an aligned vector if `valid`, and otherwise gives zeros, with no branch. Two bytes fill the low half of a word.
-#define LOAD_IF(INSTRUCTION, ...)                                                                \
-  asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %5, 0; @valid " INSTRUCTION ", [%4]; }"   \
+// L2 fetches the whole line, as the next loads will probably want the rest.
+#define LOAD_IF(INSTRUCTION)                                                                   \
+  asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %5, 0; @valid " INSTRUCTION ", [%4]; }" \
                : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"(u32(valid)) : "memory")
 template <int BYTES> DEVICE void load_global(u32* to, const char* from, bool valid) {
   u32 words[4] = {};
-  if constexpr (BYTES == 16) LOAD_IF("ld.global.v4.b32 {%0, %1, %2, %3}");
-  else if constexpr (BYTES == 8) LOAD_IF("ld.global.v2.b32 {%0, %1}");
-  else if constexpr (BYTES == 4) LOAD_IF("ld.global.b32 %0");
-  else LOAD_IF("ld.global.u16 %0");
+  if constexpr (BYTES == 16) LOAD_IF("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}");
+  else if constexpr (BYTES == 8) LOAD_IF("ld.global.L2::128B.v2.b32 {%0, %1}");
+  else if constexpr (BYTES == 4) LOAD_IF("ld.global.L2::128B.b32 %0");
+  else LOAD_IF("ld.global.L2::128B.u16 %0");
   for (int i = 0; i < ceil_div(BYTES, 4); ++i) to[i] = words[i];
 }
 
