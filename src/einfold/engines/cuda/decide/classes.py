@@ -1,7 +1,7 @@
 """Classes of problems that get the same decision, so that new extents need none.
 
 A class keeps a problem's types, its modes and how they follow each other in memory. It rounds long extents and
-strides up into buckets. The decision is made for a representative that is built from the class alone, so it does not
+strides into buckets. The decision is made for a representative that is built from the class alone, so it does not
 depend on which problem came first.
 """
 
@@ -63,6 +63,7 @@ class ProblemClass(NamedTuple):
         return Problem(m, n, k, l, *self.types)
 
 
+_WIDE_BUCKET = 32
 _AFTER = [After(place) for place in range(128)]
 _AS_THEY_ARE = {0: 0, 1: 1, -1: -1}
 
@@ -134,8 +135,9 @@ def _grain(problem: Problem, gpu: Gpu) -> Grain | None:
 def _bucket(number: int, multiple: int, grain: Grain) -> int:
     """The top of the number's bucket, if alignment is no matter.
 
-    Otherwise the top is a class of its own, and the rest go to the bucket's last number that has the same common
-    divisor with `multiple`, a power of two. That is no more divisible than they are, so what suits it suits them.
+    Otherwise the top is a class of its own, and the rest go to a number that has the same common divisor with
+    `multiple`, a power of two. That is no more divisible than they are, so what suits it suits them. It lies just
+    under the middle of a wide bucket, as under the top it would fill every tile, which theirs do not.
     """
     if number < 0:
         return -_bucket(-number, multiple, grain)
@@ -146,4 +148,6 @@ def _bucket(number: int, multiple: int, grain: Grain) -> int:
     if grain.alignment == 1:
         return top
     divisor = gcd(number, multiple)
-    return number if divisor >= step or number == top else top - divisor
+    if divisor >= step or number == top:
+        return number
+    return (top - step // 2 if step >= _WIDE_BUCKET else top) - divisor

@@ -19,7 +19,7 @@ from .footprint import busy_seconds, has_short_offsets
 from .split_k import Split
 
 _WARPS = (1, 2, 4, 8, 16)  # in a block
-_USUAL_WARPS, _SPLIT_WARPS, _MOST_WARPS = 4, 8, _WARPS[-1]
+_USUAL_WARPS, _MANY_WARPS, _MOST_WARPS = 4, 8, _WARPS[-1]
 _INSTRUCTIONS_PER_LOAD = 4
 _LEAST_OVER_FLOOR = 1.1
 
@@ -138,7 +138,7 @@ def lower_bound(problem: Problem, gpu: Gpu) -> float:
 
 
 def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float) -> DirectRoute | None:
-    """The larger of M and N is the tile's rows. Each group's order is settled in turn, and then the warps."""
+    """The larger of M and N is the tile's rows. K's order is settled first, then M's and N's."""
     if config.reduction not in (None, "parallel") or not (tiles := _tiles(problem, gpu)):
         return None
     swapped = size(problem.n) > size(problem.m)
@@ -147,9 +147,8 @@ def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Dire
 
     def quickest(tile: Tile, orders: Orders) -> DirectRoute | None:
         routes = _routes(Tiling(problem, swapped, gpu, tile, orders), config)
-        return min(
-            (each for each in routes if each.can_run and each.workspace_size <= limit), key=_seconds, default=None
-        )
+        fitting = (each for each in routes if each.can_run and each.workspace_size <= limit)
+        return min(fitting, key=_seconds, default=None)
 
     orders = tuple([first for first, *_ in options])
     best = min([quickest(tile, orders) for tile in tiles], key=_seconds)
@@ -220,19 +219,20 @@ def _routes(tiling: Tiling, config: Config) -> Iterator[DirectRoute]:
         return
     for team in sorted({min(each, largest) for each in (filling // 2 or 1, filling, 2 * filling, 4 * filling)}):
         yield _in_teams(tiling, team)
-    if filling >= _SPLIT_WARPS and tiling.k_tiles > _MOST_WARPS:
+    if filling >= _MANY_WARPS and tiling.k_tiles > _MOST_WARPS:
         for warps in (at_once // 2, at_once) * (not config.split_k):
-            if (route := _in_slices(tiling, warps // _SPLIT_WARPS)).split.reduction:
+            if (route := _in_slices(tiling, warps // _MANY_WARPS)).split.reduction:
                 yield route
 
 
 def _in_teams(tiling: Tiling, team: int) -> DirectRoute:
-    return DirectRoute(tiling, max(team, _USUAL_WARPS if tiling.interleaved < 8 else _SPLIT_WARPS), team)
+    """Interleaved problems get larger blocks, as those share more sectors."""
+    return DirectRoute(tiling, max(team, _USUAL_WARPS if tiling.interleaved < _MANY_WARPS else _MANY_WARPS), team)
 
 
 def _in_slices(tiling: Tiling, blocks: int) -> DirectRoute:
-    slices = min(blocks // tiling.tiles, ceil_div(tiling.k_tiles, _SPLIT_WARPS))
-    return DirectRoute(tiling, _SPLIT_WARPS, _SPLIT_WARPS, slices)
+    slices = min(blocks // tiling.tiles, ceil_div(tiling.k_tiles, _MANY_WARPS))
+    return DirectRoute(tiling, _MANY_WARPS, _MANY_WARPS, slices)
 
 
 def _largest_team(tiling: Tiling) -> int:

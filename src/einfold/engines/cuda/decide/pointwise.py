@@ -43,10 +43,9 @@ class PointwiseRoute:
         self.problem = oriented = problem.swapped() if self.swapped else problem
         self.along = along = oriented.kept[place + len(problem.n) * self.swapped] if run > 1 else _UNIT
         in_runs = Mode(along.label, ceil_div(along.extent, run), *[run * stride for stride in along[2:]])
+        # The threads count through these.
         self.modes = tuple([in_runs if mode is along else mode for mode in by_stride(oriented.kept, "d")])
-        self.run_place = (
-            self.modes.index(in_runs) if run > 1 else 0
-        )  # among those modes, which the threads count through
+        self.run_place = self.modes.index(in_runs) if run > 1 else 0
         self.threads = threads or _THREADS[size(self.modes) > 4 * _THREADS[0] * gpu.multiprocessors]
         self.blocks = ceil_div(size(self.modes), self.threads)
 
@@ -55,7 +54,7 @@ class PointwiseRoute:
         """The terms that a thread loads at once, as `Pointwise::run` has them. It is 0 if there is no such run."""
         width, shares_a = max(self.problem.accumulator.size, 4), not self.along.a
         if size(self.problem.k) == 1:
-            return self.run <= 4 or (shares_a and (self.run == 8 or width == 4))
+            return int(self.run <= 4 or (shares_a and (self.run == 8 or width == 4)))
         if self.run == 1:
             return 4 if width == 16 else 8
         if self.run == 4:

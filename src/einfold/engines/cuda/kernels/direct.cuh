@@ -137,7 +137,7 @@ template <class Element, class Sum, class Output, int ROWS, int COLUMNS, int DEP
   DEVICE static void run(const Params& p) {
     u32 lane = ptx::thread_index() % WARP, warp = ptx::warp_index(), team = 1 << p.log_team, member = warp & team - 1;
     u32 slice = ptx::block_index(), block = p.blocks_per_slice.take_from(slice);
-    u32 problem = block * ptx::block_size() / WARP + warp >> p.log_team;
+    u32 problem = (block * (ptx::block_size() / WARP) + warp) >> p.log_team;
     bool has_tile = problem < p.tiles;
     u32 among_interleaved = p.interleaved.take_from(problem);
     Side columns = side_of<COLUMNS>(p.n, p.column_tiles.take_from(problem), lane);
@@ -147,8 +147,8 @@ template <class Element, class Sum, class Output, int ROWS, int COLUMNS, int DEP
 
     ptx::follow_previous_kernel();
     Sums sums = {};
-    add_up(sums, p, rows.offsets.in[A], columns.offsets.in[B], slice * team + member,
-           p.slices * team, has_tile ? p.k.size : 0);
+    u32 terms = has_tile ? p.k.size : 0;
+    add_up(sums, p, rows.offsets.in[A], columns.offsets.in[B], slice * team + member, p.slices * team, terms);
 
     // The sums go through shared memory, where they are added up and get D's order.
     u32 thread = ptx::thread_index_again();  // the loop has no registers to keep these three in

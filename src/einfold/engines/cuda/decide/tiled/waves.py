@@ -1,6 +1,6 @@
 """Whether another stock tile would fill the waves better than the one that was chosen for a problem's class.
 
-A class is decided for its largest extents. Smaller ones can leave much of a wave idle, or just spill into one more.
+A class is decided for one set of extents. Others can leave much of a wave idle, or just spill into one more.
 """
 
 from functools import lru_cache
