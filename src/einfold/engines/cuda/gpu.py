@@ -121,6 +121,7 @@ class Rates(NamedTuple):
     instructions_per_cycle: float = 3.5  # of whole warps
     f64_instructions: float = 2  # the issue slots that one multiply-add in float64 takes
     streaming_latency_seconds: float = 1e-6
+    reduce_batch_seconds: float = 8e-7  # for one batch of loads to arrive
     box_start_seconds: float = 1.4e-6  # more, for its tables and its two passes through shared memory
     per_box_term: float = 140  # a thread waits for each term of each step
     general_start_seconds: float = 1.3e-6
@@ -272,18 +273,26 @@ class Gpu:
         return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
 
     def streaming_seconds(
-        self, traffic: float, vector_bytes: int, units: int, instructions: float, wavefronts: float, in_flight: int = 1
+        self,
+        traffic: float,
+        vector_bytes: int,
+        units: int,
+        instructions: float,
+        wavefronts: float,
+        in_flight: int = 1,
+        waiting: float = 0,
     ) -> float:
         """A streaming kernel's time: the longest of moving the bytes and issuing the instructions, and the latency.
 
         The work comes in `units`, each with so many instructions and so many wavefronts of L1 and shared memory.
-        A multiprocessor needs `in_flight` of them at once to get its share of the bandwidth.
+        A multiprocessor needs `in_flight` of them at once to get its share of the bandwidth. A thread is `waiting`
+        so many seconds for its loads, after the first.
         """
         rates = self.rates
         efficiency = rates.streaming_efficiency[vector_bytes.bit_length() - 1]  # narrow loads keep too little in flight
         memory = traffic / (rates.bandwidth * efficiency) * max(in_flight * self.multiprocessors / units, 1)
         turn = ceil_div(units, self.multiprocessors) / rates.clock
-        busy = rates.overlapped(memory, turn * instructions / rates.instructions_per_cycle, turn * wavefronts)
+        busy = rates.overlapped(memory, turn * instructions / rates.instructions_per_cycle, turn * wavefronts, waiting)
         return rates.launch_seconds + rates.streaming_latency_seconds + busy
 
 

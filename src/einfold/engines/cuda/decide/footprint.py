@@ -8,7 +8,8 @@ from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import LINE_BYTES, SECTOR_BYTES, Rates
 
 _DRAM_ACCESS_BYTES = 64
-_HANDICAP = 1.04  # these estimates are rougher than those of the kernels that stage their operands
+# For long problems these estimates are rougher than those of the kernels that stage their operands.
+_SHORT_SECONDS, _HANDICAP = 25e-6, 0.12
 
 # A box in one tensor: for each of its modes, the stride in bytes and how many indices it has there.
 Box = list[tuple[int, float]]
@@ -91,7 +92,8 @@ def busy_seconds(problem: Problem, rates: Rates, wasted_bytes: float, *cycles: f
     unwritten = min(problem.bytes_of("d"), rates.kept_in_l2) * rates.unwritten_share
     memory = (problem.bytes - unwritten + wasted_bytes * rates.wasted_share) / rates.bandwidth
     working = _norm(rates.unit_overlap, *cycles) / rates.clock
-    return _HANDICAP * _norm(rates.memory_overlap, memory, working)
+    seconds = _norm(rates.memory_overlap, memory, working)
+    return seconds + _HANDICAP * (seconds - _SHORT_SECONDS) * (seconds > _SHORT_SECONDS)
 
 
 def _norm(power: float, *terms: float) -> float:

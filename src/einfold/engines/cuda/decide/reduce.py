@@ -167,7 +167,9 @@ class Reduce:
         instructions = warps * (costs.instructions + batches * costs.instructions_per_batch)
         wavefronts = warps * (costs.wavefronts + batches * costs.wavefronts_per_batch)
         vector, blocks = self.width * self.problem.a.dtype.size, self.blocks * slices
-        return self.gpu.streaming_seconds(costs.traffic, vector, blocks, instructions, wavefronts, _BLOCKS_IN_FLIGHT)
+        waiting = (batches * ceil_div(blocks, self.blocks_at_once) - 1) * self.gpu.rates.reduce_batch_seconds
+        work = costs.traffic, vector, blocks, instructions, wavefronts
+        return self.gpu.streaming_seconds(*work, in_flight=_BLOCKS_IN_FLIGHT, waiting=waiting)
 
     @cached_property
     def _costs(self) -> _Costs:
