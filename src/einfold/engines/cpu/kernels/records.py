@@ -93,13 +93,13 @@ class Nest(ctypes.Structure):
 
 
 # `team` is null unless the job is to run on one, in place of the pool's workers. `scratch` is the caller's.
-JOB_ARGUMENTS = "nest", *ROLES, "scalars", "threads", "pool", "polls", "scratch", "team"
+JOB_ARGUMENTS = "nest", *ROLES, "threads", "pool", "polls", "scratch", "team"
 
 
 class Job(ctypes.Structure):
     """A call in progress. `scalars` holds alpha and beta, and is null if the accumulators are already the result."""
 
-    _fields_ = words(*JOB_ARGUMENTS, "claims", "pages", "cancelled", "has_pool")
+    _fields_ = words(*JOB_ARGUMENTS, "scalars", "claims", "pages", "cancelled", "has_pool")
 
 
 class Pool(ctypes.Structure):

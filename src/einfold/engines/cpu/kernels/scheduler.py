@@ -40,11 +40,12 @@ def scheduler(module: Any, target: Target) -> None:
 
 
 def _run(module: Any) -> None:
-    """run(*JOB_ARGUMENTS). It is entered, and returns, with the GIL."""
-    code = Code(module, "run", len(JOB_ARGUMENTS))
+    """run(address of the JOB_ARGUMENTS, scalars). It is entered, and returns, with the GIL."""
+    code = Code(module, "run", 2)
+    given, scalars = Record(Job, code.arguments[0]), code.arguments[1]
     job, zero = Record(Job, _on_stack(code, code.constant(ctypes.sizeof(Job)))), code.constant(0)
-    job.set(*code.arguments)
-    job.update(claims=_on_stack(code, job.threads * LINE_BYTES))
+    job.set(*(given[name] for name in JOB_ARGUMENTS))
+    job.update(scalars=scalars, claims=_on_stack(code, job.threads * LINE_BYTES))
     pool = Record(Pool, job.pool)
 
     state = code.call("PyEval_SaveThread", returns=INT64)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -27,6 +28,7 @@ from .tables import Tables
 _KEPT_TABLES = 4096  # fewer than the warm calls, as each takes tens of kilobytes and is quickly written again
 _CYCLES_WORTH_WAKING, _SERIES_SECONDS = 300_000, 2e-4  # less work is shared only if such jobs come this often
 _INT64, _PAGE_BYTES = ctypes.c_int64, 4096
+_packed = struct.Struct(f"{len(records.JOB_ARGUMENTS)}q").pack  # ctypes takes several times as long over each number
 _new_lock = ctypes.PYFUNCTYPE(_INT64)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _INT64, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
@@ -70,8 +72,8 @@ class Pool:
     def __init__(self) -> None:
         run, serve = (kernel_address(Kernel("scheduler.scheduler", host()), name) for name in ("run", "serve"))
         # PYFUNCTYPE keeps the GIL, and raises what a signal handler has raised. CFUNCTYPE releases it.
-        types = (ctypes.c_char_p if name == "scalars" else _INT64 for name in records.JOB_ARGUMENTS)
-        self._run, self._serve = ctypes.PYFUNCTYPE(None, *types)(run), ctypes.CFUNCTYPE(None, _INT64, _INT64)(serve)
+        self._run = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(run)
+        self._serve = ctypes.CFUNCTYPE(None, _INT64, _INT64)(serve)
         self._workers = (records.Worker * MAX_THREADS)()
         self._record = records.Pool(workers=ctypes.addressof(self._workers), sleep_lock=_held_lock(), workers_spin=1)
         self._address, self._others = ctypes.addressof(self._record), OtherPools(self._record)
@@ -99,7 +101,7 @@ class Pool:
             if threads > 1:
                 team = self._others.before_job(threads, cycles, is_main)
             team_address = team.address if team else 0
-            self._run(nest, *tensors, scalars, threads, self._address, is_main, scratch.address, team_address)
+            self._run(_packed(nest, *tensors, threads, self._address, is_main, scratch.address, team_address), scalars)
         finally:
             if threads > 1:
                 self._others.after_job(team)
