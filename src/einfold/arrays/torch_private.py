@@ -144,11 +144,13 @@ has_storage = _required("torch._C:_has_storage")
 is_zero_tensor = _required("torch:Tensor._is_zerotensor")
 check_sizes = _required("torch:_check")
 
+# What torch.compile's own code allocates with. They skip the dispatcher, which takes longer than the allocation.
+empty_on_cpu = _required("torch._C:_dynamo.guards._empty_strided_cpu")
+empty_on_current_gpu = _required_if_called("torch._C:_dynamo.guards._empty_strided_cuda")
+
 # GPUs.
 current_gpu = _required_if_called("torch._C:_cuda_getDevice")
 current_raw_stream = _required_if_called("torch._C:_cuda_getCurrentRawStream")
-# What torch.compile's own code allocates with. It skips the dispatcher, which takes longer than the allocation.
-empty_on_current_gpu = _required_if_called("torch._C:_dynamo.guards._empty_strided_cuda")
 fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", None)  # older versions have only allow_tf32
 
 # Timers and peers.

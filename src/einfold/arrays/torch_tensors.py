@@ -26,6 +26,7 @@ from .torch_private import (
     current_gpu,
     current_raw_stream,
     dispatch_mode_count,
+    empty_on_cpu,
     empty_on_current_gpu,
     fp32_precision,
     has_storage,
@@ -49,6 +50,7 @@ _NO_FUNCTION = torch.nn.Parameter.__torch_function__
 _STAND_INS = FakeTensor, FunctionalTensor  # what a compiler passes in place of plain tensors
 PLAIN_TYPES = Tensor, torch.nn.Parameter
 AUTOCAST_FROM = torch.float32, torch.float16, torch.bfloat16
+_CPU = torch.device("cpu")
 _COMPLEX = {torch.complex64, torch.complex128}
 _REQUIRES_GRAD = attrgetter("requires_grad")
 _DEFAULT_STREAM_HANDLES = (0, 1)  # the null stream and CU_STREAM_LEGACY
@@ -217,14 +219,16 @@ class _Allocator:
     def allocate(self) -> Array:
         device = self._device
         try:
-            if self._is_only_gpu or (device.index is not None and device.index == current_gpu()):
+            if device is _CPU:
+                return empty_on_cpu(self._shape, self._strides, self._dtype)
+            if self._is_only_gpu or device.index == current_gpu():
                 return empty_on_current_gpu(self._shape, self._strides, self._dtype)
             return torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
         except torch.cuda.OutOfMemoryError as error:
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             raise out_of_memory(self._spec, self._name, torch.cuda.mem_get_info(device)[0] + cached, error) from None
         except RuntimeError as error:
-            if device.type != "cpu":
+            if device is not _CPU:
                 raise
             raise MemoryError(f"Unable to allocate {self._spec.nbytes} bytes for the {self._name}. {error}") from None
 
@@ -246,8 +250,8 @@ def _name_of(device: torch.device) -> str:
 
 @cache
 def _device_named(name: str) -> tuple[torch.device, bool]:
-    """The device, and whether it is the only GPU. The CPU has no index."""
-    return torch.device(name), name != "cpu" and torch.cuda.device_count() == 1
+    """The device, and whether it is the only GPU."""
+    return (_CPU, False) if name == "cpu" else (torch.device(name), torch.cuda.device_count() == 1)
 
 
 @cache

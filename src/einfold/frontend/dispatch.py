@@ -17,6 +17,7 @@ from .loading import ArrayFunction, Planner, load_call
 from .request import REPORTED, UNSCALED, Request, Scaling, read_scalars, split_scale
 
 CAPACITY = 20_480
+_SCALARS_WITHOUT_C, _SCALARS_WITH_C = (1, 0, UNSCALED), read_scalars(1, None, has_c=True)  # by default
 _registration = Lock()
 _caches: "WeakSet[Cache]" = WeakSet()
 # Blocks enters itself here when it is imported, with the function that takes any call that has one.
@@ -116,8 +117,8 @@ class Dispatcher:
             return self._tracer.compile(request, operands, *options)
         try:
             limit = buffer = None
-            if c is beta is scale_a is scale_b is None and type(alpha) is int and alpha == 1:
-                beta, scaling = 0, UNSCALED
+            if beta is scale_a is scale_b is None and type(alpha) is int and alpha == 1:
+                alpha, beta, scaling = _SCALARS_WITHOUT_C if c is None else _SCALARS_WITH_C
             else:
                 number_a, scale_a = split_scale("scale_a", scale_a)
                 number_b, scale_b = split_scale("scale_b", scale_b)
