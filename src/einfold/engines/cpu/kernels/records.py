@@ -105,10 +105,15 @@ class Job(ctypes.Structure):
 class Pool(ctypes.Structure):
     """`sleep_lock` is never released. A timed wait for it is a portable sleep.
 
-    Unless `workers_spin`, they go to sleep as soon as a job ends.
+    Unless `workers_spin`, they go to sleep as soon as a job ends. All write to `busy`, so it has its own cache line.
     """
 
-    _fields_ = words("taken", "job", "busy", "workers", "sleep_lock", "workers_spin")
+    _fields_ = [
+        *words("taken", "job", "workers", "sleep_lock", "workers_spin", "callers_core"),
+        ("padding", ctypes.c_int64 * 7),
+        *words("busy"),
+        ("more_padding", ctypes.c_int64 * 7),
+    ]
 
 
 class Team(ctypes.Structure):

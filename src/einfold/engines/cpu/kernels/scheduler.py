@@ -31,8 +31,10 @@ _SLEEP_MICROSECONDS, _SLEEPS_PER_POLL = 100, 100
 
 
 def scheduler(module: Any, target: Target) -> None:
-    for write in (_call_workers, _recruit, _poll, _work):
+    for write in (_call_workers, _poll):
         write(module)
+    _recruit(module, target)
+    _work(module)
     _lead(module, target)
     _in_team(module)
     _run(module)
@@ -104,7 +106,10 @@ def _serve(module: Any, target: Target) -> None:
     pool, thread = Record(Pool, code.arguments[0]), code.arguments[1]
     worker = _worker(pool, thread)
     with code.repeat_while(lambda: code.constant(True, ir.IntType(1))):
-        with code.when(pool.at("workers_spin").load_atomic().differs(0)):
+        may_spin = pool.at("workers_spin").load_atomic().differs(0)
+        if (core := _current_core(code, target)) is not None:  # on the caller's, it would hold up the next job
+            may_spin &= core.differs(pool.at("callers_core").load_atomic())
+        with code.when(may_spin):
             _spin(target, worker.at("state"), _CALLED, _WORKER_SPINS)
         with code.when(worker.at("state").replace_atomic(_IDLE, _ASLEEP)):
             code.call("PyThread_acquire_lock", worker.wake_lock, code.constant(1, INT32), returns=INT32)
@@ -114,6 +119,10 @@ def _serve(module: Any, target: Target) -> None:
             code.call("call_workers", job.address, thread)
             code.call("work", job.address, thread, worker.scratch)
     code.leave()
+
+
+def _current_core(code: Code, target: Target) -> Value | None:
+    return code.call("sched_getcpu", returns=INT32).cast("sext", INT64) if "linux" in target.triple else None
 
 
 @contextmanager
@@ -126,13 +135,15 @@ def _inside_job(pool: Record) -> Iterator[Record]:
     pool.at("busy").update_atomic("sub", 1)
 
 
-def _recruit(module: Any) -> None:
+def _recruit(module: Any, target: Target) -> None:
     """Take the pool if it is free. A caller that finds it taken works alone, and tries again now and then."""
     code = Code(module, "recruit", 1)
     job = Record(Job, code.arguments[0])
     pool = Record(Pool, job.pool)
     with code.when(job.threads > 1), code.when(pool.at("taken").replace_atomic(0, 1)):
         job.at("has_pool").store(1)
+        if (core := _current_core(code, target)) is not None:
+            pool.at("callers_core").update_atomic("xchg", core)
         pool.at("job").update_atomic("xchg", job.address)
         with code.when(job.team.equals(0)):
             code.call("call_workers", job.address, code.constant(0))
@@ -289,7 +300,9 @@ def _claimed_tasks(code: Code, job: Record, nest: Record, thread: Value) -> Iter
     for turn in code.range(thread, thread + threads):
         owner = turn % threads
         start, end = (share * each + each.at_most(extra) for each in (owner, owner + 1))
-        yield from claimed_from(job.claims + owner * LINE_BYTES, start, end, at_once)
+        counter = job.claims + owner * LINE_BYTES
+        with code.when(start + counter.load_atomic() < end):  # all can read it at once, but must take turns to add
+            yield from claimed_from(counter, start, end, at_once)
 
 
 def claimed_from(counter: Value, start: Value, end: Value, at_once: Value) -> Iterable[Value]:
