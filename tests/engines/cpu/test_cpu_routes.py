@@ -179,3 +179,10 @@ def test_a_large_result_with_a_short_innermost_mode_is_stored_in_whole_vectors()
         (step,) = einfold.plan("age,cfg->feca", a, b)._program.steps
     design = step.schedule.choice.design
     assert design.arrangement.run(design.blocks, design.arrangement.m, "d") == 16
+
+
+def test_the_vectors_run_along_a_short_mode_that_is_innermost_in_the_result():
+    with in_kernels("avx512"), mock.patch.object(planner, "best_design", wraps=planner.best_design) as best_design:
+        printed("ik,jk->ij", (200_000, 64), (64, 64))
+    arrangement = planner.best_design(*best_design.call_args.args).arrangement
+    assert [(mode.extent, mode.d) for mode in arrangement.problem.m] == [(64, 1)]

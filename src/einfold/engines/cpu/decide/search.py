@@ -40,7 +40,7 @@ def arrangements(problem: Problem, target: Target) -> Iterator[Arrangement]:
     """Each mainloop worth trying, with the modes in an order that makes its vectors contiguous in some tensor."""
     reuse = min(size(problem.m), size(problem.n)) if problem.b and size(problem.k) else 0
     for side in (problem, problem.swapped()) if reuse else ():
-        if 2 * _AMPLE_REUSE * size(side.m) > size(side.n):
+        if 2 * _AMPLE_REUSE * size(side.m) > size(side.n) or _stores_whole_tiles(side, target):
             n, k = by_stride(side.n, largest(side, "d", "b")), by_stride(side.k, largest(side, "a", "b"))
             for m in dict.fromkeys([by_stride(side.m, "d"), by_stride(side.m, "a")]):
                 yield Arrangement(side.with_groups(m, n, k, side.l), target, "tiles", side is not problem)
@@ -50,6 +50,12 @@ def arrangements(problem: Problem, target: Target) -> Iterator[Arrangement]:
         nests: list[tuple[Mainloop, Modes]] = [("rows", as_in_d), ("rows", by_stride(problem.kept, larger))]
         for mainloop, m in dict.fromkeys([*nests, ("terms", as_in_d)] if size(k) > 1 else nests):
             yield Arrangement(problem.with_groups(m, (), k, ()), target, mainloop)
+
+
+def _stores_whole_tiles(problem: Problem, target: Target) -> bool:
+    """Then even a short M may be the better side for the vectors, since the other would have to transpose all of D."""
+    tile_rows = target.tile(problem.accumulator)[0] * target.lanes(problem.accumulator)
+    return any(mode.d == 1 and mode.extent >= tile_rows for mode in problem.m)
 
 
 def _halved(model: Model) -> Estimate:
