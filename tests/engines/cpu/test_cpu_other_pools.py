@@ -9,7 +9,7 @@ import pytest
 from processes import run
 
 from einfold.engines.cpu.kernels import records
-from einfold.engines.cpu.runtime import mappings, openblas, other_pools, thread_limits
+from einfold.engines.cpu.runtime import mappings, openblas, openmp, other_pools, thread_limits
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or thread_limits.core_count() < 2, reason="needs Linux and two cores"
@@ -161,3 +161,20 @@ def test_only_a_long_job_or_a_series_sends_openblas_to_sleep_and_the_workers_the
     assert not sends_to_sleep(1e8) and not pool.workers_spin
     clock.return_value = 1
     assert not sends_to_sleep(1e5) and pool.workers_spin
+
+
+def test_a_team_is_forgiven_one_wait_but_little_time_goes_into_waiting(monkeypatch):
+    now, wait = 100.0, 0.004
+    runtime = mock.Mock(omp_get_wtime=lambda: now, omp_get_max_threads=lambda: 2)
+    monkeypatch.setattr(openmp, "ctypes", mock.Mock(PyDLL=lambda *_: runtime, cast=lambda *_: ctypes.c_void_p(1)))
+    monkeypatch.setattr(openmp, "time", mock.Mock(monotonic=lambda: now))
+    monkeypatch.setattr(openmp.Team, "_is_spinning", lambda _: True)
+    team = openmp.Team("path", [mock.Mock(addresses=range(1))])
+    team.members, loans = [1], []
+    for _ in range(2000):
+        loans.append(team.lends(2, now))
+        team._record.done_at, now = now, now + wait
+        if loans[-1]:
+            team.give_back()
+    assert loans[:2] == [True, True]
+    assert 0.02 < sum(loans) / len(loans) < 0.06

@@ -21,6 +21,7 @@ _SHARE_OF_WAITING = 0.05  # of the time, at most, goes into waiting for a team's
 # Times are in seconds.
 _LEAST_SPIN, _LONGEST_SPIN = 0.001, 0.04  # of GNU's 300,000 turns, on any processor
 _FIRST_LOAN, _LONGEST_LOAN = 0.1, 3.2
+_FORGIVEN_WAIT = 0.01  # a thread loses its core now and then on any machine, and the workers are slow beside a team
 _SURVEY_INTERVAL, _PATIENCE = 0.005, 0.1  # the latter is all that a process ever waits for threads to fall asleep
 
 
@@ -63,7 +64,8 @@ class Team:
         """A team waits for all its threads. So where other processes want the cores too, the workers do better."""
         self._last_used, done_at, self._record.done_at = time.monotonic(), self._record.done_at, 0
         if done_at and (waited := self._clock() - done_at) > _LEAST_SPIN:  # so one of them had no core
-            self._shunned_until = self._last_used + min(waited / _SHARE_OF_WAITING, _LONGEST_LOAN)
+            since = max(self._shunned_until, self._last_used - _FORGIVEN_WAIT / _SHARE_OF_WAITING)
+            self._shunned_until = since + min(waited / _SHARE_OF_WAITING, _LONGEST_LOAN)
 
     def _is_spinning(self) -> bool:
         """The oldest member tells, as it is in a team of any size. Its clock is quicker to read than its state."""
