@@ -94,8 +94,11 @@ def _blocks_of_axpys(arrangement: Arrangement, threads: int) -> Blocks:
     problem, element_bytes = arrangement.problem, arrangement.problem.accumulator.size
     blocks, results = [1] * len(arrangement.modes), size(problem.kept)
     fill = partial(_fill, blocks, arrangement.extents)
-    least = _SHORT_RUN_BYTES if problem.bytes_of("a") <= _CACHED_BYTES else _LONG_RUN_BYTES // 2
-    run_bytes = min(max(ceil_div(results * element_bytes, threads), least), _LONG_RUN_BYTES)
+    if problem.bytes_of("a") <= _CACHED_BYTES:
+        least, slices = _SHORT_RUN_BYTES, 1
+    else:
+        least, slices = _LONG_RUN_BYTES // 2, ceil_div(size(problem.k), _DEPTH)
+    run_bytes = min(max(ceil_div(results * slices * element_bytes, threads), least), _LONG_RUN_BYTES)
     fill(arrangement.m[: len(_inside_sum(problem))], run_bytes // element_bytes, arrangement.lanes)
     rows = arrangement.box(blocks)[0]
     fill(arrangement.k, _DEPTH, CHAINS)
