@@ -20,13 +20,6 @@ DEVICE u32 uniform(u32 value) {
 
 DEVICE i32 from_lane(i32 value, u32 lane) { return machine::from_lane(value, lane); }
 
-DEVICE u32 ballot(bool yes) {
-  u32 lane = thread_index() % WARP, bits = u32(yes) << lane;
-  for (u32 distance = 1; distance < WARP; distance *= 2) bits |= from_lane(bits, lane ^ distance);
-  return bits;
-}
-DEVICE u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
-
 DEVICE u32 warp_index() { return uniform(thread_index() / WARP); }
 DEVICE u32 warpgroup_index() { return uniform(thread_index() / WARPGROUP); }
 // The last lane, so that code which takes it for the first shows.

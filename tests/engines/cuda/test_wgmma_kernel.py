@@ -4,7 +4,7 @@ import pytest
 from devices import on_every_device
 from forcing import Forced
 from harness import ON_WGMMA, WGMMA_TILE, Case, check
-from variants import TMA, UNALIGNED, WGMMA, Gather, variant_of
+from variants import TMA, WGMMA, Gather, variant_of
 from views import Tensor
 
 from einfold.engines.cuda.runtime.launch import launches_of
@@ -45,23 +45,6 @@ def test_tma_joins_lines_along_the_rows_too(device):
     schedule = in_place(device, "mkv,nk->nmv", extents)
     assert_all_by_tma(schedule)
     assert launches_of(schedule)[0].maps[0].box[0] == 64
-
-
-@pytest.mark.parametrize(
-    ("equation", "extents", "layout"),
-    [
-        ("km,nk->mn", {"m": 611, "k": 136}, {}),
-        ("km,nk->mn", {"m": 264, "k": 72}, {"offset": 1, "flip": "k"}),
-        ("ikm,nk->imn", {"i": 7, "m": 53, "k": 72}, {}),
-        ("mk,kn->mn", {"m": 300, "k": 203}, {}),
-        ("imk,ikn->mn", {"i": 5, "m": 131, "k": 43}, {"pad": 2}),
-    ],
-)
-def test_lines_that_start_anywhere_are_shifted_into_vectors(device, equation, extents, layout):
-    """Edges and the ends of runs break some of the vectors."""
-    how = Forced("wgmma", (256, 24, 64), packs="", swapped=False, axes="fewest tiles")
-    schedule = check(device, equation, {"n": 24, **extents}, Tensor("bfloat16", **layout), how=how)
-    assert variant_of(schedule).loads[0] == UNALIGNED
 
 
 def test_float16(device):

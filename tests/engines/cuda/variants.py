@@ -13,7 +13,7 @@ PACK, CONTRACTION, BOX, REDUCE, GENERAL = "Pack", "Contraction", "Box", "Reduce"
 DIRECT, POINTWISE = "Direct", "Pointwise"
 WGMMAS = WGMMA, PROMOTING_WGMMA, WIDENING_WGMMA = "Wgmma", "PromotingWgmma", "WideningWgmma"
 HALF_MMA, TF32_MMA, F64_MMA, FMA = "HalfMma", "Mma<tf32>", "Mma<double>", "Fma"
-TMA, UNALIGNED = "TMA", "UnalignedGather"
+TMA = "TMA"
 PIECES = "bfloat16 pieces"
 
 UNTILED_TEMPLATES = {"direct": DIRECT, "box": BOX, "pointwise": POINTWISE, "reduce": REDUCE, "general": GENERAL}
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
     tile: tuple  # rows, columns and depth as the kernel has them, so after any swap
     types: tuple  # in shared memory
     majors: tuple  # "K" or "MN"
-    loads: tuple  # TMA, UNALIGNED or a Gather
+    loads: tuple  # TMA or a Gather
     scalar: str
     output_types: tuple  # of C, D and the two scales
     activation: str
@@ -139,8 +139,6 @@ def _variant(launch, arguments, order):
 def _load(producer, params):
     if producer == "Tma":
         return TMA
-    if _name(producer) == UNALIGNED:
-        return UNALIGNED
     _, _, source, width = _arguments(producer)
     width = params.width if _name(producer) == "StockGather" else width
     return Gather(_bytes(source, width)) if width else TMA

@@ -61,7 +61,6 @@ class Rates(NamedTuple):
     per_async_copy: float = 14
     per_narrow_copy: float = 9.7
     per_register_copy: float = 40
-    per_unaligned_copy: float = 42
     per_conversion: float = 6
     per_store: float = 12
     per_chunk: float = 125

@@ -22,12 +22,10 @@ class Operand(NamedTuple):
     tile: SharedTile
     source: DType  # in global memory
     gather_width: int  # the elements in a vector, or 0 for TMA
-    is_unaligned: bool = False
 
     @classmethod
     def of(cls, load: Load) -> "Operand":
-        width = 0 if load.boxes else load.vector_bytes // load.source.size
-        return cls(load.tile, load.source, width, load.is_unaligned)
+        return cls(load.tile, load.source, 0 if load.boxes else load.vector_bytes // load.source.size)
 
 
 class Instantiation(NamedTuple):
@@ -97,8 +95,6 @@ class Instantiation(NamedTuple):
         if not gathers:
             return "Tma"
         arguments = role, self._tile_type(operand.tile, is_gathered=True), operand.source
-        if operand.is_unaligned:
-            return template("UnalignedGather", *arguments[:2])
         if self.is_stock:
             return template("StockGather", *arguments, self.family.has_tma)
         return template("Gather", *arguments, operand.gather_width)

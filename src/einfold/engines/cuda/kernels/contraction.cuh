@@ -8,11 +8,11 @@
 #pragma once
 #include "dot_epilogue.cuh"
 #include "fma.cuh"
+#include "gather.cuh"
 #include "groups.cuh"
 #include "mma.cuh"
 #include "staged_c.cuh"
 #include "tma.cuh"
-#include "unaligned_gather.cuh"
 #include "widening.cuh"
 
 namespace einfold {
@@ -38,10 +38,8 @@ struct Contraction {
   static constexpr bool BORROWS = IS_STOCK && GATHERS && Mainloop::ACC_REGISTERS == 128 && INPUTS == Inputs::none;
   // TMA's producers need few, and leave some to the storers.
   static constexpr bool LENDS = !GATHERS && !WIDE && INPUTS != Inputs::matrices;
-  // An unaligned gather holds a stage in its registers, which only the consumers of a narrow tile can spare.
-  static constexpr bool UNALIGNED = is_unaligned<ProducerA>;
-  static constexpr int CONSUMER_REGISTERS = USUAL_REGISTERS + 8 * BORROWS - 56 * UNALIGNED;
-  static constexpr int PRODUCER_REGISTERS = HELPER_REGISTERS - 16 * LENDS + 112 * UNALIGNED;
+  static constexpr int CONSUMER_REGISTERS = USUAL_REGISTERS + 8 * BORROWS;
+  static constexpr int PRODUCER_REGISTERS = HELPER_REGISTERS - 16 * LENDS;
   static constexpr int STORER_REGISTERS = HELPER_REGISTERS + 16 * LENDS - 16 * BORROWS;
   static constexpr bool SPARE_WARPS_LOAD_SCALES = !same<Scales, NoScales> && !GATHERS && !WIDE;
   static_assert(!(WIDE && GATHERS), "a gather needs a whole warpgroup");
@@ -68,7 +66,6 @@ struct Contraction {
     u32 warp = ptx::warp_index();
     if (warp < PRODUCER_WARPS + STORER_WARPS) {
       if (STORER_REGISTERS != PRODUCER_REGISTERS && warp >= PRODUCER_WARPS) ptx::shrink_registers<STORER_REGISTERS>();
-      else if constexpr (UNALIGNED) ptx::grow_registers<PRODUCER_REGISTERS>();
       else ptx::shrink_registers<PRODUCER_REGISTERS>();
       if (warp >= PRODUCER_WARPS) store(p, warp - PRODUCER_WARPS);
       else if constexpr (ProducerA::MAY_BE_TMA)

@@ -30,10 +30,6 @@ DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE i32 from_lane(i32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 
-// A bit for each lane that says yes.
-DEVICE u32 ballot(bool yes) { return __ballot_sync(~0u, yes); }
-DEVICE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
-
 // A whole warp calls these three. The last says yes to one lane, the same each time, which need not be lane 0.
 DEVICE u32 warp_index() { return uniform(thread_index() / WARP); }
 DEVICE u32 warpgroup_index() { return uniform(thread_index() / WARPGROUP); }

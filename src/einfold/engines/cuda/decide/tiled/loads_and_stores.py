@@ -25,7 +25,6 @@ class Load(NamedTuple):
     vector_bytes: int
     fabric_cycles: float  # between L2 and the multiprocessor
     issue_cycles: float
-    is_unaligned: bool = False  # whether it is the gather of unaligned_gather.cuh
 
 
 class Fill(NamedTuple):
@@ -125,16 +124,6 @@ def _gather_load(
     return Load(SharedTile(form, rows.size, k.size, k_major, width), None, source, vector_bytes, fabric, issue)
 
 
-def _unaligned_load(rates: Rates, by_elements: Load, role: Role, rows: Tiling, k: Tiling) -> Load:
-    """Vectors that the end of a run breaks still go by elements."""
-    line, width = k if by_elements.tile.k_major else rows, VECTOR_BYTES // by_elements.source.size
-    modes, tile = line.axes[0] if line.axes else ((), 1)
-    run = size(contiguous_prefix(modes, role)) if modes and modes[0].stride(role) == 1 else 1
-    broken = min(width / run * bool(run % width) + width / tile * bool(tile % width), 1)
-    issue = rows.size * k.size / width / WARP * rates.per_unaligned_copy + broken * by_elements.issue_cycles
-    return by_elements._replace(issue_cycles=issue, is_unaligned=True)
-
-
 def _fill(rates: Rates, problem: Problem, line: Tiling, across: Tiling, run_positions: int | None) -> Fill:
     each, vector_width, run = problem.dtype("c").size, line.vector_width("c", problem), line.run("c", line.size)
     if any(mode.c != mode.d for mode in problem.m + problem.n):
@@ -214,9 +203,7 @@ class Producer(NamedTuple):
     packing_seconds: float = 0
 
 
-def producer_for(
-    problem: Problem, family: Family, role: Role, tilings: Tilings, packed: bool, may_realign: bool
-) -> Producer:
+def producer_for(problem: Problem, family: Family, role: Role, tilings: Tilings, packed: bool) -> Producer:
     """It is packed only if that is asked for and can be done."""
     (rows, k, _), rates = tilings, family.rates
     if packed and (found := _packed(family, role, tilings)):
@@ -225,8 +212,6 @@ def producer_for(
         return Producer(load, packing.bytes, packing, packing.bytes, seconds)
     boxes = _boxes(problem, family, role, tilings)
     load = _tma_load(rates, family.form(role), rows, k, boxes) if boxes else _gathered(problem, family, role, rows, k)
-    if may_realign and load.vector_bytes == load.source.size:
-        load = min(load, _unaligned_load(rates, load, role, rows, k), key=lambda each: each.issue_cycles)
     # Other blocks carry on a run along the rows at the same time. Along K it waits for this block's next stage.
     overhead = rates.k_run_bytes if 1 in k.coverage(role, k.size) else rates.row_run_bytes
     factor = _dram_factor(rates, rows, k, role, problem.dtype(role).size, overhead, rates.late_load_run_bytes)
@@ -235,7 +220,7 @@ def producer_for(
 
 def fitted_producer(like: Producer, problem: Problem, family: Family, role: Role, tilings: Tilings) -> Producer | None:
     """One that fills the same tile in the same way, or None. Its costs are still those of the other problem."""
-    (rows, k, _), (tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles, is_unaligned) = tilings, like.load
+    (rows, k, _), (tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles) = tilings, like.load
     if like.packing:
         load, packing = _packed(family, role, tilings) or (like.load, None)
         if not packing or load.tile != tile:
@@ -245,8 +230,7 @@ def fitted_producer(like: Producer, problem: Problem, family: Family, role: Role
         vector_bytes = _gather_width(problem, tile.form, role, k if tile.k_major else rows) * source.size
     elif not (boxes := _boxes(problem, family, role, tilings)) or (boxes.k_major, boxes.swizzle) != tile[3:]:
         return None
-    is_unaligned &= vector_bytes == source.size
-    return Producer(Load(tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles, is_unaligned), like.dram_bytes)
+    return Producer(Load(tile, boxes, source, vector_bytes, fabric_cycles, issue_cycles), like.dram_bytes)
 
 
 def may_use_tma(problem: Problem, family: Family, role: Role) -> bool:

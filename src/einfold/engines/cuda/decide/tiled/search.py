@@ -52,7 +52,6 @@ def best_design(spaces: Sequence[SearchSpace], to_beat: float = inf) -> Scored |
         search.step()  # which shows what other tiles could save
         search.admit(SearchSpace.rare_tiles, RARE_PENALTY)
         search.admit(SearchSpace.other_tiles, OTHER_PENALTY)
-        search.admit(SearchSpace.unaligned_tiles, OTHER_PENALTY, is_stock=False)
     while search.step():
         pass
     search.finish()
@@ -129,8 +128,8 @@ def _best_of(best: Scored, designs: Iterable[Design]) -> Scored:
 class _Search:
     """Best first. It guesses the tilings of the outlines that promise most, and improves on the best guesses.
 
-    Outlines of one *kind* have the same family, copies and order of operands, and all are stock or none is. What the
-    strides cost one of them, which is the gap between its bound and its score, they will mostly cost the others too.
+    Outlines of one *kind* have the same family, copies and order of operands. What the strides cost one of them,
+    which is the gap between its bound and its score, they will mostly cost the others too.
     """
 
     def __init__(self, spaces: Sequence[SearchSpace], to_beat: float) -> None:
@@ -255,7 +254,6 @@ def _kind(outline: Outline, mirrored: bool = False) -> Hashable:
         space.family.name,
         space.family.widens,
         bool(space.copy),
-        outline.is_stock,
         space.swapped != mirrored,
         swap_if(outline.packs, mirrored),
     )

@@ -24,9 +24,6 @@ from .tiling_order import Access
 Packs = tuple[bool, bool]  # whether A is packed, and B
 _GROUP_ROLES: tuple[tuple[Role, Role], ...] = ("a", "d"), ("b", "d"), ("a", "b")  # of M, N and K
 _SHORT = 48
-# Their stages are large enough to hide the latency of an unaligned gather, and their consumers have registers to spare.
-_UNALIGNED_TILES = tuple((256, columns, 64) for columns in (8, 16, 24, 32, 48, 64))
-_FEWEST_UNALIGNED_TERMS = 1024  # shorter sums were no quicker than from a packed copy
 _LEAST_WEIGHT = 0.1  # even an operand that L2 holds must cross to the multiprocessors for each tile
 # What each kind of work adds to `effort`. They are constants, so that a decision never depends on a clock.
 _PER_TILING, _PER_PRODUCER, _PER_STORE, _PER_DESIGN = 50e-6, 40e-6, 40e-6, 35e-6
@@ -66,7 +63,7 @@ class SearchSpace:
         self.effort, self.tries_every_tiling = 0.0, False
         self._by_tma = {role: may_use_tma(problem, family, role) for role in ROLES[:2]}
         self._tilings: dict[tuple[int, int, Packs, bool], list[Tiling]] = {}
-        self._producers: dict[tuple[Role, Tiling, Tiling, bool, bool], Producer] = {}
+        self._producers: dict[tuple[Role, Tiling, Tiling, bool], Producer] = {}
         self._stores: dict[tuple[Tiling, Tiling], Store] = {}
 
     def has(self, choice: Choice) -> bool:
@@ -103,19 +100,6 @@ class SearchSpace:
     def other_tiles(self) -> list[Tile]:
         admitted = stock_of(self.family).common + self.rare_tiles()
         return [tile for tile in self.likely_tiles() if tile not in admitted]
-
-    def unaligned_tiles(self) -> list[Tile]:
-        """The narrowest that holds N, if A's strides and K's length call for the unaligned gather."""
-        problem = self.problem
-        is_odd = any(mode.a % 2 and mode.a != 1 for mode in problem.kept + problem.k) or problem.a.alignment == 2
-        is_long = size(problem.k) >= _FEWEST_UNALIGNED_TERMS
-        return [tile for tile in self._realigning_tiles if is_odd and is_long and size(problem.n) <= tile[1]][:1]
-
-    @cached_property
-    def _realigning_tiles(self) -> tuple[Tile, ...]:
-        problem, family = self.problem, self.family
-        is_plain = family.has_tma and self.has_stock and not family.splits_operands
-        return _UNALIGNED_TILES if is_plain and problem.a.dtype == family.a.dtype and family.a.size == 2 else ()
 
     def outlines(self, tiles: Sequence[Tile], penalty: Penalty, is_stock: bool) -> list[Iterator[Outline]]:
         """For each way of packing, by rising bound."""
@@ -197,15 +181,13 @@ class SearchSpace:
         if (m, n) not in self._stores:
             self._stores[m, n] = best_store(self.gpu.rates, self.problem, m, n)
             self.effort += _PER_STORE
-        may_realign = not (is_stock or packs[0]) and (m.size, n.size, k.size) in self._realigning_tiles
-        a, b = self._producer("a", m, k, packs[0], may_realign), self._producer("b", n, k, packs[1], False)
+        a, b = self._producer("a", m, k, packs[0]), self._producer("b", n, k, packs[1])
         problem = self.problem, self.swapped, is_stock and self.has_stock
         return Dataflow(self.family, self.gpu, *problem, m, n, k, self.batch, a, b, self._stores[m, n])
 
-    def _producer(self, role: Role, rows: Tiling, k: Tiling, packed: bool, may_realign: bool) -> Producer:
-        if (key := (role, rows, k, packed, may_realign)) not in self._producers:
-            tilings = rows, k, self.batch
-            self._producers[key] = producer_for(self.problem, self.family, role, tilings, packed, may_realign)
+    def _producer(self, role: Role, rows: Tiling, k: Tiling, packed: bool) -> Producer:
+        if (key := (role, rows, k, packed)) not in self._producers:
+            self._producers[key] = producer_for(self.problem, self.family, role, (rows, k, self.batch), packed)
             self.effort += _PER_PRODUCER * (1 + 2 * packed)
         return self._producers[key]
 
