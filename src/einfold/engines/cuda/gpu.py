@@ -45,7 +45,7 @@ class Rates(NamedTuple):
     per_stored_run: float = 3
     per_store_request: float = 2
     per_part_sector: float = 5
-    per_misaligned_run: float = 34
+    per_misaligned_run: float = 8
     load_latency: float = 940
     wgmma_hold: float = 0.5
     queue_latency: float = 1400  # while DRAM is busy reading, loads take longer and unevenly,
