@@ -1,5 +1,6 @@
 """The direct kernel: its tiles, the vectors that it loads, its teams, and what it declines."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -14,13 +15,16 @@ from views import Tensor
 from einfold.core import dtypes
 from einfold.core.config import Config
 from einfold.core.problem import Element, Mode, Problem
+from einfold.engines.cuda.decide import direct
+from einfold.engines.cuda.decide.choice import Choice
 from einfold.engines.cuda.decide.direct_tiling import tiles_for
-from einfold.engines.cuda.decide.planner import decide
+from einfold.engines.cuda.decide.planner import decide, route_for
 from einfold.engines.cuda.gpu import H100
 
 TYPES = "bfloat16", "float16", "float32", "float64", "complex64", "complex128"
 TILES = {name: [tile[:3] for tile in tiles_for(dtypes.BY_NAME[name], H100)] for name in TYPES}
 EXTENTS = {"m": 70, "n": 37, "k": 83}
+DIRECT = Config(family="direct")
 ON_FLOAT64 = Forced("direct", TILES["float64"][1], swapped=False)
 
 
@@ -123,6 +127,15 @@ def test_random_modes_and_strides(device, drawn):
     case.check(device, forced)
 
 
+@settings(max_examples=40)
+@given(cases(), st.sampled_from([1, 16, 132]))
+def test_the_planner_finds_a_route_that_can_be_stored(drawn, multiprocessors):
+    problem, gpu = drawn[0].problem().fused(), replace(H100, multiprocessors=multiprocessors)
+    route = decide(problem, gpu, DIRECT)
+    assert route_for(problem, gpu, Choice.from_json(route.choice.to_json())).seconds == route.seconds
+    assert direct.lower_bound(problem, gpu) <= 1.05 * route.seconds
+
+
 def product_of(stride, dtype=dtypes.float64):
     m, n, k = Mode("m", 3, a=stride, d=8), Mode("n", 8, b=64, d=1), Mode("k", 64, a=1, b=1)
     element = Element(dtype)
@@ -131,17 +144,16 @@ def product_of(stride, dtype=dtypes.float64):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_offsets_must_fit_32_bits(sign):
-    direct = Config(family="direct")
-    assert decide(product_of(sign * (2**27 - 32)), H100, direct).choice.kernel == "direct"
+    assert decide(product_of(sign * (2**27 - 32)), H100, DIRECT).choice.kernel == "direct"
     assert decide(product_of(sign * (2**27 - 31)), H100).choice.kernel not in ("direct", "pointwise")
     with pytest.raises(ValueError, match="tensors under 2 GiB"):
-        decide(product_of(sign * (2**27 - 31)), H100, direct)
+        decide(product_of(sign * (2**27 - 31)), H100, DIRECT)
 
 
 @pytest.mark.parametrize(("a", "b"), [("int32", "int32"), ("float32", "float64"), ("bfloat16", "float16")])
 def test_it_takes_only_one_floating_point_type(a, b):
     with pytest.raises(ValueError, match="one floating-point type"):
-        Case("mk,nk->mn", EXTENTS, a, b).plan(H100, Config(family="direct"))
+        Case("mk,nk->mn", EXTENTS, a, b).plan(H100, DIRECT)
 
 
 def test_it_takes_four_modes_in_a_group():
@@ -152,7 +164,7 @@ def test_it_takes_four_modes_in_a_group():
 
 
 def test_a_long_sum_is_split_only_if_the_workspace_allows():
-    case, direct = Case("mk,nk->mn", {"m": 8, "n": 8, "k": 60_000}, "float64"), Config(family="direct")
-    assert case.plan(H100, direct).choice.reduction == "parallel"
-    assert case.plan(H100, direct, workspace_limit=0).workspace_size == 0
+    case = Case("mk,nk->mn", {"m": 8, "n": 8, "k": 60_000}, "float64")
+    assert case.plan(H100, DIRECT).choice.reduction == "parallel"
+    assert case.plan(H100, DIRECT, workspace_limit=0).workspace_size == 0
     assert case.plan(H100, Config(family="direct", split_k=5)).choice.split_k == 5

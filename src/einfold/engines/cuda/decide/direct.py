@@ -6,12 +6,12 @@ from itertools import product
 from math import inf
 
 from einfold.core.config import Config
-from einfold.core.dtypes import accumulator_for
+from einfold.core.dtypes import DType, accumulator_for
 from einfold.core.forks import cached_property
 from einfold.core.problem import Problem, size
 from einfold.core.rounding import ceil_div
 from einfold.engines.cuda import limits
-from einfold.engines.cuda.gpu import SECTOR_BYTES, WARP, Gpu
+from einfold.engines.cuda.gpu import LINE_BYTES, SECTOR_BYTES, WARP, Gpu, Rates
 
 from .choice import Choice
 from .direct_tiling import Orders, Tile, Tiling, orders_of, tiles_for
@@ -21,7 +21,6 @@ from .split_k import Split
 _WARPS = (1, 2, 4, 8, 16)  # in a block
 _USUAL_WARPS, _MANY_WARPS, _MOST_WARPS = 4, 8, _WARPS[-1]
 _INSTRUCTIONS_PER_LOAD = 4
-_LEAST_OVER_FLOOR = 1.1
 
 
 class DirectRoute:
@@ -79,8 +78,7 @@ class DirectRoute:
         tiling, slices, (a, b), stores = self.tiling, self.split.slices, self.tiling.loads, self.tiling.stores
         gpu, rates, tile, dtype = tiling.gpu, tiling.gpu.rates, tiling.tile, self.problem.a.dtype
         instructions = rates.direct_loop_instructions + _INSTRUCTIONS_PER_LOAD * (a.instructions + b.instructions)
-        wavefronts, rate = a.wavefronts + b.wavefronts, rates.mma_half_rate if dtype.size == 2 else rates.mma_f64_rate
-        multiplying = tile.rows * tile.columns * tile.depth * dtype.parts**2 / rate
+        wavefronts, multiplying = a.wavefronts + b.wavefronts, _multiplying_cycles(tile, dtype, rates)
 
         # One warp's waiting.
         per_k_tile = rates.per_direct_k_tile + multiplying * rates.per_waited_product
@@ -125,16 +123,21 @@ class DirectRoute:
 
 
 def lower_bound(problem: Problem, gpu: Gpu) -> float:
-    """Seconds that no route beats by much: the largest tile, with whole sectors that a block's warps all share."""
-    if not (tiles := _tiles(problem, gpu)):
-        return inf
-    rates, (rows, columns, *_) = gpu.rates, tiles[-1]
-    m, n, others = size(problem.m), size(problem.n), size(problem.k) * size(problem.l)
-    fetched = m * n * others * problem.a.dtype.size * (1 / min(rows, m) + 1 / min(columns, n)) / _USUAL_WARPS
-    cycles = fetched / SECTOR_BYTES * rates.per_fetched_sector / gpu.multiprocessors
-    first_wait = (rates.per_direct_tile + rates.per_direct_k_tile) / rates.clock
-    busy = max(busy_seconds(problem, rates, 0, cycles), _LEAST_OVER_FLOOR * rates.floor_seconds(problem))
-    return rates.launch_seconds + rates.direct_start_seconds + first_wait + busy
+    """Seconds that no route beats by much: whole lines of whole vectors, with every warp busy and nothing to store."""
+    rates, dtype, least = gpu.rates, problem.a.dtype, inf
+    (n, m), k = sorted((size(problem.m), size(problem.n))), size(problem.k)
+    for tile in _tiles(problem, gpu):
+        k_tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * ceil_div(k, tile.depth) * size(problem.l)
+        k_tiles, multiplying = k_tiles // gpu.multiprocessors, _multiplying_cycles(tile, dtype, rates)
+        loaded = (min(tile.rows, m) + min(tile.columns, n)) * min(tile.depth, k) * dtype.size
+        fetching = loaded * (rates.per_fetched_line / LINE_BYTES + rates.per_fetched_sector / SECTOR_BYTES)
+        per_k_tile = rates.per_direct_k_tile + multiplying * rates.per_waited_product
+        waiting = max(k_tiles / (_MOST_WARPS * tile.blocks) - 1, 0) * per_k_tile * rates.direct_later_waits
+        busy = busy_seconds(
+            problem, rates, 0, k_tiles * fetching * (1 - rates.shared_in_l1 / 2), k_tiles * multiplying, waiting
+        )
+        least = min(least, (rates.per_direct_tile + per_k_tile) / rates.clock + busy)
+    return rates.launch_seconds + rates.direct_start_seconds + least
 
 
 def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float) -> DirectRoute | None:
@@ -183,6 +186,12 @@ def neighbours(problem: Problem, gpu: Gpu, choice: Choice) -> Iterator[Choice]:
     yield from (replace(choice, threads=warps * WARP) for warps in _WARPS[1:])
     for slices in choice.split_k // 2, 2 * choice.split_k:
         yield DirectRoute(tiling, route.warps, route.team, slices).choice
+
+
+def _multiplying_cycles(tile: Tile, dtype: DType, rates: Rates) -> float:
+    """For one k-tile."""
+    rate = rates.mma_half_rate if dtype.size == 2 else rates.mma_f64_rate
+    return tile.rows * tile.columns * tile.depth * dtype.parts**2 / rate
 
 
 def _seconds(route: DirectRoute | None) -> float:

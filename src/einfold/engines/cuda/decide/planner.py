@@ -22,7 +22,7 @@ Route = tiled.TiledRoute | direct.DirectRoute | box.BoxRoute | pointwise.Pointwi
 
 _MODULES = {"direct": direct, "box": box, "pointwise": pointwise, "reduce": untiled, "general": untiled}
 _MOST_TERMS = 2**62
-_CLEARLY_QUICKER = 1.01
+_CLEARLY_QUICKER, _TILED_DELAY = 1.01, 1.3
 _CLASSES_KEPT, _PROBLEMS_KEPT = 4096, 1024
 NO_CONFIG = Config()
 
@@ -119,13 +119,19 @@ def _quickest(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route
         best = untiled.best_route("general", problem, gpu, config, limit)
     # A kernel is worked out only if its lower bound leaves it a chance.
     to_beat = best.seconds if best else inf
-    for bound, kernel in sorted(_lower_bounds(problem, gpu, config)):
+    for bound, kernel in sorted(_lower_bounds(problem, gpu, config), key=_turn):
         if bound * _CLEARLY_QUICKER >= to_beat:
-            break
+            continue
         route = best_route_through(kernel, problem, gpu, config, limit, to_beat)
         if route and route.seconds < to_beat:
             best, to_beat = route, route.seconds
     return best
+
+
+def _turn(entry: tuple[float, str]) -> float:
+    """The tiled kernel is the slowest to search, and stops sooner if it has a time to beat."""
+    bound, kernel = entry
+    return bound * _TILED_DELAY if kernel == "tiled" else bound
 
 
 def _lower_bounds(problem: Problem, gpu: Gpu, config: Config) -> Iterator[tuple[float, str]]:
