@@ -4,11 +4,13 @@ import csv
 import json
 import marshal
 import os
+import threading
 from pathlib import Path
 
 import pytest
 
 from einfold.cli import bench_traces, main
+from einfold.core.forks import WORKER_PREFIX
 from einfold.engines.cuda.runtime import driver
 from einfold.errors import CudaError
 from einfold.profiler import replay
@@ -19,6 +21,9 @@ LINE = {"eq": "bmk,nkb->nm", "shapes": [[3, 40, 70], [40, 70, 3]], "dtype": "flo
 @pytest.fixture
 def bench(tmp_path, monkeypatch, capsys):
     """Run `einfold bench` beside two traces: its exit status, output with single spaces, and CSV rows."""
+    for thread in threading.enumerate():  # what an earlier test compiles ahead would go to this one's cache
+        if thread.name == f"{WORKER_PREFIX}compile":
+            thread.join()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path / "users"))
     Path("one.jsonl").write_text(json.dumps(LINE))
