@@ -60,7 +60,7 @@ class DirectRoute:
         return self.split.bytes
 
     def fitted_to(self, problem: Problem) -> "DirectRoute | None":
-        """The same tiling for another problem of the class, with as many warps as suit its extents."""
+        """The same tiling for another problem of the class, with as many warps as fill the GPU once."""
         if not _fits_indices(problem):
             return None
         old = self.tiling
@@ -68,9 +68,8 @@ class DirectRoute:
         if self.split.reduction:
             route = _in_slices(tiling, self.blocks * self.split.slices)
         else:
-            # A team that K's length did not limit keeps the GPU as full as it was.
-            team = self.team if self.team >= old.k_tiles else self.team * old.tiles // tiling.tiles
-            route = _in_teams(tiling, min(_power_of_two_in(team), _largest_team(tiling)))
+            filling = _warps_at_once(tiling) // tiling.tiles
+            route = _in_teams(tiling, min(_power_of_two_in(filling) if filling else self.team, _largest_team(tiling)))
         return route if route.can_run else None
 
     @cached_property
@@ -221,7 +220,7 @@ def _fits_indices(problem: Problem) -> bool:
 
 def _routes(tiling: Tiling, config: Config) -> Iterator[DirectRoute]:
     """Teams that fill the GPU about once or twice. If the largest does not, also slices of K."""
-    at_once, largest = _MOST_WARPS * tiling.tile.blocks * tiling.gpu.multiprocessors, _largest_team(tiling)
+    at_once, largest = _warps_at_once(tiling), _largest_team(tiling)
     filling = _power_of_two_in(at_once // tiling.tiles)
     if config.reduction or (config.split_k or 1) > 1:
         yield DirectRoute(tiling, _USUAL_WARPS, _USUAL_WARPS, config.split_k or 2)
@@ -242,6 +241,10 @@ def _in_teams(tiling: Tiling, team: int) -> DirectRoute:
 def _in_slices(tiling: Tiling, blocks: int) -> DirectRoute:
     slices = min(blocks // tiling.tiles, ceil_div(tiling.k_tiles, _MANY_WARPS))
     return DirectRoute(tiling, _MANY_WARPS, _MANY_WARPS, slices)
+
+
+def _warps_at_once(tiling: Tiling) -> int:
+    return _MOST_WARPS * tiling.tile.blocks * tiling.gpu.multiprocessors
 
 
 def _largest_team(tiling: Tiling) -> int:
