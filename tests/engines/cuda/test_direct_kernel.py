@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from devices import on_every_device
 from forcing import CannotForce, Forced, up_to
+from gpu_models import RTX_5090
 from harness import IN_PLACE, Case, check
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -146,13 +147,13 @@ def product_of(stride, dtype=dtypes.float64):
 def test_offsets_must_fit_32_bits(sign):
     assert decide(product_of(sign * (2**27 - 32)), H100, DIRECT).choice.kernel == "direct"
     assert decide(product_of(sign * (2**27 - 31)), H100).choice.kernel not in ("direct", "pointwise")
-    with pytest.raises(ValueError, match="tensors under 2 GiB"):
+    with pytest.raises(ValueError, match="under 2 GiB"):
         decide(product_of(sign * (2**27 - 31)), H100, DIRECT)
 
 
 @pytest.mark.parametrize(("a", "b"), [("int32", "int32"), ("float32", "float64"), ("bfloat16", "float16")])
 def test_it_takes_only_one_floating_point_type(a, b):
-    with pytest.raises(ValueError, match="one floating-point type"):
+    with pytest.raises(ValueError, match="of one type among"):
         Case("mk,nk->mn", EXTENTS, a, b).plan(H100, DIRECT)
 
 
@@ -168,3 +169,18 @@ def test_a_long_sum_is_split_only_if_the_workspace_allows():
     assert case.plan(H100, DIRECT).choice.reduction == "parallel"
     assert case.plan(H100, DIRECT, workspace_limit=0).workspace_size == 0
     assert case.plan(H100, Config(family="direct", split_k=5)).choice.split_k == 5
+
+
+def test_a_reduction_alone_leaves_the_slices_to_the_planner():
+    def slices(terms, limit=None):
+        case = Case("mk,nk->mn", {"m": 8, "n": 8, "k": terms}, "float64")
+        return case.plan(H100, Config(family="direct", reduction="parallel"), limit).choice.split_k
+
+    assert (slices(4), slices(100), slices(60_000, limit=0)) == (1, 2, 1)
+    assert slices(60_000) > 16
+
+
+def test_single_precision_needs_fast_float64():
+    with pytest.raises(ValueError, match="among") as refusal:
+        Case("mk,nk->mn", EXTENTS, "float32").plan(RTX_5090, DIRECT)
+    assert "float64" in str(refusal.value) and "float32" not in str(refusal.value)

@@ -147,17 +147,20 @@ def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Dire
     problem = problem.swapped() if swapped else problem
     options = _orders(problem)
 
+    def rank(route: DirectRoute | None) -> tuple[bool, float]:
+        return (not route.split.obeys(config), route.seconds) if route else (True, inf)
+
     def quickest(tile: Tile, orders: Orders) -> DirectRoute | None:
         routes = _routes(Tiling(problem, swapped, gpu, tile, orders), config)
         fitting = (each for each in routes if each.can_run and each.workspace_size <= limit)
-        return min(fitting, key=_seconds, default=None)
+        return min(fitting, key=rank, default=None)
 
     orders = tuple([first for first, *_ in options])
-    best = min([quickest(tile, orders) for tile in tiles], key=_seconds)
+    best = min([quickest(tile, orders) for tile in tiles], key=rank)
     for group in 2, 0, 1:
         if best and len(options[group]) > 1:
             orders = *best.tiling.orders[:group], options[group][1], *best.tiling.orders[group + 1 :]
-            best = min([best, *[quickest(tile, orders) for tile in tiles]], key=_seconds)
+            best = min([best, *[quickest(tile, orders) for tile in tiles]], key=rank)
     return best
 
 
@@ -193,10 +196,6 @@ def _multiplying_cycles(tile: Tile, dtype: DType, rates: Rates) -> float:
     return tile.rows * tile.columns * tile.depth * dtype.parts**2 / rate
 
 
-def _seconds(route: DirectRoute | None) -> float:
-    return route.seconds if route else inf
-
-
 def _callers_groups(swapped: bool) -> tuple[int, int, int]:
     return (1, 0, 2) if swapped else (0, 1, 2)
 
@@ -222,9 +221,11 @@ def _routes(tiling: Tiling, config: Config) -> Iterator[DirectRoute]:
     """Teams that fill the GPU about once or twice. If the largest does not, also slices of K."""
     at_once, largest = _warps_at_once(tiling), _largest_team(tiling)
     filling = _power_of_two_in(at_once // tiling.tiles)
-    if config.reduction or (config.split_k or 1) > 1:
-        yield DirectRoute(tiling, _USUAL_WARPS, _USUAL_WARPS, config.split_k or 2)
+    if config.split_k and config.split_k > 1:
+        yield DirectRoute(tiling, _USUAL_WARPS, _USUAL_WARPS, config.split_k)
         return
+    if config.reduction:
+        yield DirectRoute(tiling, _USUAL_WARPS, _USUAL_WARPS, 2)
     for team in sorted({min(each, largest) for each in (filling // 2 or 1, filling, 2 * filling, 4 * filling)}):
         yield _in_teams(tiling, team)
     if filling >= _MANY_WARPS and tiling.k_tiles > _MOST_WARPS:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from math import inf
 
+from einfold.core import dtypes
 from einfold.core.config import Config
 from einfold.core.problem import Problem, size
 from einfold.engines.cuda import limits
@@ -13,6 +14,7 @@ from einfold.engines.cuda.gpu import Gpu
 from . import box, direct, pointwise, reduce, tuning_file, untiled
 from .choice import TILED, Choice
 from .classes import ProblemClass, class_of
+from .direct_tiling import tiles_for
 from .tiled import cost, groups
 from .tiled import routes as tiled
 from .tiled.mainloops import families
@@ -172,9 +174,11 @@ def _why_impossible(problem: Problem, gpu: Gpu, config: Config) -> str:
     if config.family == "streaming" and not config.shapes_tiles:
         return f"{config} cannot be followed: no streaming kernel suits these extents and strides."
     if config.family == "direct" and not config.shapes_tiles:
+        offer = ", ".join(name for name, dtype in dtypes.BY_NAME.items() if tiles_for(dtype, gpu))
         return (
-            f"{config} cannot be followed: the direct kernel takes two operands of one floating-point type, tensors "
-            f"under 2 GiB, up to {limits.DIRECT_MODES} modes in each of M, N, K and L, and only the parallel reduction."
+            f"{config} cannot be followed. On {gpu.name} the direct kernel takes two operands of one type among "
+            f"{offer}; up to {limits.DIRECT_MODES} modes in each of M, N, K and L; tensors and partial results under "
+            "2 GiB; and only the parallel reduction."
         )
     if names and config.family in (None, *names):
         return f"{config} does not fit in {gpu.shared_memory:,} bytes of shared memory."
