@@ -181,3 +181,11 @@ def test_only_a_first_compile_that_is_long_starts_the_likely_ones(dtype):
     assert not likely_after(tiny, is_first=True)
     assert set() < likely_after(tiny, is_first=False) <= stock
     assert set() < likely_after(large, is_first=True) <= stock
+
+
+def test_a_small_16_bit_product_starts_the_tiled_kernels():
+    small = Case("bqd,btd->bqt", {"b": 32, "q": 4, "t": 64, "d": 128}, "bfloat16")
+    likely = likely_after(small, is_first=True)
+    assert small.plan(H100).choice.kernel == "direct"
+    assert "contraction.cuh" in {source.kernel.header for source in likely}
+    assert likely <= set(CudaEngine(H100).stock_kernels(dtypes.bfloat16))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from einfold.core.config import Config
@@ -13,7 +14,8 @@ from einfold.engines.protocol import Engine, Launcher, Schedule, Threads
 from .bind.passes import RouteSchedule, schedule_of, untuned_schedule
 from .decide.calibration_file import calibrated
 from .decide.choice import Choice
-from .decide.planner import NO_CONFIG, tuned_route
+from .decide.direct import DirectRoute
+from .decide.planner import NO_CONFIG, best_route_through, tuned_route
 from .decide.tiled import closing_dot
 from .decide.tiled.block_scales import innermost_in_copy
 from .decide.tiled.diagonal import beats_a_scaled_copy
@@ -159,6 +161,9 @@ def _likely_kernels(schedules: Sequence[Schedule[Choice, Pass]], gpu: Gpu, is_fi
     from .bind import tiled_stock, untiled_stock  # only a process that compiles needs them
 
     for route in (each.route for each in schedules if isinstance(each, RouteSchedule) and each.route):
+        if isinstance(route, DirectRoute) and route.problem.a.dtype.size == 2:
+            # That is a long compile, and the program's next products will probably be the tiled kernel's.
+            route = best_route_through("tiled", route.problem, gpu, NO_CONFIG, inf) or route
         design, problem = (
             (route.design, route.design.problem) if isinstance(route, TiledRoute) else (None, route.problem)
         )
