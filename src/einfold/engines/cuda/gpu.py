@@ -11,6 +11,7 @@ from einfold.core.rounding import ceil_div
 WARP = 32
 VECTOR_BYTES = 16  # the most that a thread loads or stores at once
 SECTOR_BYTES, LINE_BYTES = 32, 128  # of the caches
+KEPT_IN_L1 = 64 * 1024  # a smaller input, in bytes, stays there
 PAGE_BYTES = 2048  # of DRAM
 
 
@@ -160,9 +161,9 @@ class Rates(NamedTuple):
     pointwise_later_waits: float = 1.3
     per_pointwise_batch: float = 440
 
-    def overlapped(self, *times: float) -> float:
+    def overlapped(self, *times: float, power: float | None = None) -> float:
         """Things that go on at once take as long as the longest, and a little more when another comes close."""
-        power, total = self.overlap, 0.0
+        power, total = power or self.overlap, 0.0
         for time in times:
             total += time**power
         return float(total ** (1 / power))

@@ -30,7 +30,7 @@ class Choice:
     swapped: bool = False  # whether the kernel takes B as its A
     axes: tuple[Axes, ...] = ()  # of M, N and K
     raster_height: int = 0  # tiles are rasterised down so many rows before moving along N
-    threads: int = 0  # of a block, in the box kernel and the direct one
+    threads: int = 0  # of a block, in the box, direct and pointwise kernels
     team: int = 0  # the warps that share a tile of the direct kernel
     rounds: int = 0  # the boxes that a block takes
     stock: bool = False  # whether the tiled kernel is the one that serves every layout, or is compiled for this one

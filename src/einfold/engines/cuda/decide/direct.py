@@ -9,7 +9,7 @@ from einfold.core.config import Config
 from einfold.core.dtypes import DType, accumulator_for
 from einfold.core.forks import cached_property
 from einfold.core.problem import Problem, size
-from einfold.core.rounding import ceil_div
+from einfold.core.rounding import ceil_div, floor_power_of_two
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import LINE_BYTES, SECTOR_BYTES, WARP, Gpu, Rates
 
@@ -69,7 +69,7 @@ class DirectRoute:
             route = _in_slices(tiling, self.blocks * self.split.slices)
         else:
             filling = _warps_at_once(tiling) // tiling.tiles
-            route = _in_teams(tiling, min(_power_of_two_in(filling) if filling else self.team, _largest_team(tiling)))
+            route = _in_teams(tiling, min(floor_power_of_two(filling) if filling else self.team, _largest_team(tiling)))
         return route if route.can_run else None
 
     @cached_property
@@ -220,7 +220,7 @@ def _fits_indices(problem: Problem) -> bool:
 def _routes(tiling: Tiling, config: Config) -> Iterator[DirectRoute]:
     """Teams that fill the GPU about once or twice. If the largest does not, also slices of K."""
     at_once, largest = _warps_at_once(tiling), _largest_team(tiling)
-    filling = _power_of_two_in(at_once // tiling.tiles)
+    filling = floor_power_of_two(at_once // tiling.tiles)
     if config.split_k and config.split_k > 1:
         yield DirectRoute(tiling, _USUAL_WARPS, _USUAL_WARPS, config.split_k)
         return
@@ -250,9 +250,4 @@ def _warps_at_once(tiling: Tiling) -> int:
 
 def _largest_team(tiling: Tiling) -> int:
     """In one block. Over half of its warps have a k-tile."""
-    return min(_power_of_two_in(2 * tiling.k_tiles - 1), _MOST_WARPS)
-
-
-def _power_of_two_in(number: int) -> int:
-    """The largest, or 1."""
-    return 1 << (number or 1).bit_length() - 1
+    return min(floor_power_of_two(2 * tiling.k_tiles - 1), _MOST_WARPS)

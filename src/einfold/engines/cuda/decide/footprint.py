@@ -91,11 +91,6 @@ def busy_seconds(problem: Problem, rates: Rates, wasted_bytes: float, *cycles: f
     """The longer of DRAM's time and a multiprocessor's, whose units are busy for so many cycles each."""
     unwritten = min(problem.bytes_of("d"), rates.kept_in_l2) * rates.unwritten_share
     memory = (problem.bytes - unwritten + wasted_bytes * rates.wasted_share) / rates.bandwidth
-    working = _norm(rates.unit_overlap, *cycles) / rates.clock
-    seconds = _norm(rates.memory_overlap, memory, working)
+    working = rates.overlapped(*cycles, power=rates.unit_overlap) / rates.clock
+    seconds = rates.overlapped(memory, working, power=rates.memory_overlap)
     return seconds + _HANDICAP * (seconds - _SHORT_SECONDS) * (seconds > _SHORT_SECONDS)
-
-
-def _norm(power: float, *terms: float) -> float:
-    norm: float = sum([each**power for each in terms]) ** (1 / power)
-    return norm

@@ -3,7 +3,7 @@
 from math import inf
 
 from einfold.core.problem import Problem, Role, by_stride, size
-from einfold.core.rounding import ceil_div
+from einfold.core.rounding import ceil_div, floor_power_of_two
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import Gpu
 
@@ -32,7 +32,7 @@ class General:
         to_fill = gpu.multiprocessors * _THREADS_TO_FILL
         wanted = to_fill // results
         wanted = max(wanted, 32) if self.runs_along_k else min(wanted, THREADS // min(results, 16))
-        self.team = team = 1 << (min(wanted, terms // 4, THREADS) or 1).bit_length() - 1
+        self.team = team = floor_power_of_two(min(wanted, terms // 4, THREADS))
         self.blocks_at_once = to_fill // THREADS
         # So many slices of K fill the GPU, with a few dozen terms left for each thread.
         self.useful_slices = min(to_fill // (results * team), terms // (32 * team)) or 1

@@ -10,7 +10,7 @@ from einfold.core.forks import cached_property
 from einfold.core.problem import EPILOGUE_INPUTS, Mode, Problem, Role, by_stride, size
 from einfold.core.rounding import ceil_div, round_up
 from einfold.engines.cuda import limits
-from einfold.engines.cuda.gpu import WARP, Gpu, term_instructions
+from einfold.engines.cuda.gpu import KEPT_IN_L1, WARP, Gpu, term_instructions
 
 from .choice import Choice
 from .footprint import Footprint, busy_seconds, has_short_offsets
@@ -18,7 +18,6 @@ from .footprint import Footprint, busy_seconds, has_short_offsets
 _THREADS = 128, 256  # in a block
 _RUNS = 1, 4, 8, 16
 _MOST_TERMS = 32
-_L1_BYTES = 64 * 1024  # a smaller input stays there
 _INPUTS: tuple[Role, ...] = ("a", "b", *EPILOGUE_INPUTS)
 _UNIT = Mode("", 1)
 
@@ -76,7 +75,7 @@ class PointwiseRoute:
         wavefronts = count * max(tensor.lines(tensor.box(self.modes, WARP)), tensor.size / 8)
         of_thread = tensor.box([self.along], self.run) + tensor.box(problem.k, terms)
         cycles = tensor.fetch_cycles(tensor.box(self.modes, self.threads) + of_thread, rates)
-        if tensor.bytes < _L1_BYTES:
+        if tensor.bytes < KEPT_IN_L1:
             once = tensor.fetch_cycles([(tensor.size, tensor.bytes / tensor.size)], rates)
             cycles = min(cycles, once / ceil_div(self.blocks, self.gpu.multiprocessors))
         in_cache = tensor.box(self.modes, self.threads * self.gpu.multiprocessors) + of_thread

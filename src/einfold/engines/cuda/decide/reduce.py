@@ -11,7 +11,7 @@ from einfold.core.forks import cached_property
 from einfold.core.problem import Element, Mode, Problem, Role, size
 from einfold.core.rounding import ceil_div
 from einfold.engines.cuda import limits
-from einfold.engines.cuda.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu, term_instructions
+from einfold.engines.cuda.gpu import KEPT_IN_L1, LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu, term_instructions
 
 from .split_k import Split
 
@@ -188,7 +188,7 @@ class Reduce:
         for role in operands:
             lines, sectors = touched(role)
             load_wavefronts += max(lines, self.vector_bytes(role) // 4)
-            if (whole := problem.bytes_of(role)) > 64 * 1024:  # else L1 has it
+            if (whole := problem.bytes_of(role)) > KEPT_IN_L1:
                 traffic += max(sectors * SECTOR_BYTES * loads - whole, 0) * 0.4
         lines, sectors = touched("d")  # results leave one element at a time
         traffic += problem.bytes_of("d") * min(sectors / problem.d.dtype.size, 8)
