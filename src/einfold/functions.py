@@ -88,8 +88,8 @@ def contract(
 ) -> Array:
     """Compute `activation(alpha * scale_a * scale_b * einsum(subscripts, a, b, ...) + beta * c)`, with every control.
 
-    There is an operand for each term of the equation, and one more positional array is `c`. `conj` has the positions
-    of the operands to conjugate, or a bool for each. `optimize` and `max_bytes` are as in `einsum`.
+    There is an operand for each term of the equation. After two or more, another positional array is `c`. `conj` has
+    the positions of the operands to conjugate, or a bool for each. `optimize` and `max_bytes` are as in `einsum`.
 
     `c` broadcasts against the result and may be `out`. `beta` defaults to 1 with `c`; when it is 0, `c` is not read.
     Each scale is a number, an array that broadcasts against the result, or a `Scale`. `groups` cuts a label into runs

@@ -80,6 +80,7 @@ class Mode(NamedTuple):
 
 
 Modes = tuple[Mode, ...]
+UNIT_MODE = Mode("", 1)  # stands in for a group that has none
 
 
 @dataclass(frozen=True, init=False, eq=False)

@@ -105,7 +105,7 @@ class Forced:
         if self.tile or self.stages or self.stream_k or self.packs or self.swapped or self.cluster != (1, 1):
             return None
         usual = Choice(self.kernel)
-        if self.kernel == "box" and (route := box.best_route(problem, gpu)):
+        if self.kernel == "box" and (route := box.best_route(problem, gpu, Config(), inf)):
             usual = route.choice
         return bind(
             problem, gpu, replace(usual, split_k=self.split_k, reduction=self._reduction, stock=self.stock), limit

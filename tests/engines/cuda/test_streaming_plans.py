@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from itertools import product
-from math import prod
+from math import inf, prod
 
 import pytest
 from cuda_planning import plan_problem
@@ -90,9 +90,9 @@ EXTENTS = st.fixed_dictionaries(dict.fromkeys("mnk", st.sampled_from([2, 3, 10, 
 @given(st.sampled_from(EQUATIONS), EXTENTS, st.sampled_from(TYPES))
 def test_no_route_beats_its_kernels_lower_bound(equation, extents, dtype):
     problem = dense_problem(equation, extents, dtype)
-    if route := box.best_route(problem, H100):
+    if route := box.best_route(problem, H100, Config(), inf):
         assert box.lower_bound(problem, H100) <= route.seconds
-    if route := pointwise.best_route(problem, H100):
+    if route := pointwise.best_route(problem, H100, Config(), inf):
         assert pointwise.lower_bound(problem, H100) <= route.seconds
     for stock, slices in product([False, True], [1, 64]):
         choice = Choice("reduce", split_k=slices, reduction="parallel", stock=stock)
@@ -123,7 +123,7 @@ def test_boxes_of_other_extents_share_a_staging():
     def batch_of(count):
         return dense_problem("bik,bkj->bij", {"b": count, "i": 4, "j": 4, "k": 4}, "float32")
 
-    route = box.best_route(batch_of(10**6 + 1), H100)
+    route = box.best_route(batch_of(10**6 + 1), H100, Config(), inf)
     assert {route.fitted_to(batch_of(count)).staging for count in range(900_001, 10**6, 10_000)} == {route.staging}
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache as once
-from functools import partial
 from itertools import cycle
 from math import ceil, inf
 
@@ -81,12 +80,12 @@ def test_random_products_folded(device, contraction, slices):
     Case(**contraction).check(device, REDUCED.but(split_k=up_to(slices)))
 
 
-def check_fitted(device, case, best_route, growths):
+def check_fitted(device, case, best_route, config, growths):
     """The route is one for longer modes with the same strides, so its vectors and overlaps may not suit the case."""
     (device, memory_type), problem = open_device(device), case.problem().fused()
     modes = zip(problem.kept + problem.k, cycle(growths))
     larger = problem.with_modes({mode: mode._replace(extent=ceil(mode.extent * growth)) for mode, growth in modes})
-    assume(route := best_route(larger, gpu := replace(device.gpu, multiprocessors=4)))
+    assume(route := best_route(larger, gpu := replace(device.gpu, multiprocessors=4), config, inf))
     assume(fitted := route.fitted_to(problem))
     schedule = schedule_of(fitted)
     assert bind(problem, gpu, fitted.choice) == schedule
@@ -100,11 +99,11 @@ GROWTHS = st.lists(st.sampled_from([1, 1.1, 1.5, 2]), min_size=1, max_size=3)
 @settings(max_examples=50)
 @given(contractions("int16", "ab", most_terms=8, most_results=6000, with_c=True), GROWTHS)
 def test_a_box_fitted_to_other_extents(device, contraction, growths):
-    check_fitted(device, Case(**contraction), box.best_route, growths)
+    check_fitted(device, Case(**contraction), box.best_route, Config(), growths)
 
 
 @settings(max_examples=50)
 @given(contractions("int64", "ab", most_terms=3000, most_results=40, with_c=True), GROWTHS, st.sampled_from([1, 3]))
 def test_a_reduce_kernel_fitted_to_other_extents(device, contraction, growths, slices):
     config = Config(split_k=slices, reduction="parallel")
-    check_fitted(device, Case(**contraction), partial(untiled.best_route, "reduce", config=config, limit=inf), growths)
+    check_fitted(device, Case(**contraction), untiled.best_reduce, config, growths)

@@ -15,12 +15,12 @@ from .bind.passes import RouteSchedule, schedule_of, untuned_schedule
 from .decide.calibration_file import calibrated
 from .decide.choice import Choice
 from .decide.direct import DirectRoute
-from .decide.planner import NO_CONFIG, best_route_through, tuned_route
+from .decide.planner import NO_CONFIG, tuned_route
 from .decide.tiled import closing_dot
 from .decide.tiled.block_scales import innermost_in_copy
 from .decide.tiled.diagonal import beats_a_scaled_copy
 from .decide.tiled.mainloops import families
-from .decide.tiled.routes import TiledRoute
+from .decide.tiled.routes import TiledRoute, best_route
 from .gpu import KNOWN, Gpu
 from .runtime.launch import Pass, Source, launches_of
 from .runtime.launcher import KernelLauncher, TableLauncher, load_kernels
@@ -163,7 +163,7 @@ def _likely_kernels(schedules: Sequence[Schedule[Choice, Pass]], gpu: Gpu, is_fi
     for route in (each.route for each in schedules if isinstance(each, RouteSchedule) and each.route):
         if isinstance(route, DirectRoute) and route.problem.a.dtype.size == 2:
             # That is a long compile, and the program's next products will probably be the tiled kernel's.
-            route = best_route_through("tiled", route.problem, gpu, NO_CONFIG, inf) or route
+            route = best_route(route.problem, gpu, NO_CONFIG, inf, inf) or route
         design, problem = (
             (route.design, route.design.problem) if isinstance(route, TiledRoute) else (None, route.problem)
         )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
-from einfold.core.problem import ROLES, Element, Mode, Modes, Problem, Role, by_stride, grouped, size
+from einfold.core.problem import ROLES, UNIT_MODE, Element, Mode, Modes, Problem, Role, by_stride, grouped, size
 from einfold.core.rounding import round_up
 from einfold.engines.cpu.target import LINE_BYTES
 from einfold.engines.protocol import Threads
@@ -49,7 +49,7 @@ def grouped_pass(problem: Problem, threads: Threads, workspace_limit: int | None
     ragged, by = problem.ragged_mode, problem.group_mode
     is_summed, rest = problem.sums_runs, _without(problem, ragged, by)
     no_terms = _without_terms(rest, keeps_c=is_summed or not by.c)
-    empty = Group(no_terms, Mode("", 1) if is_summed else _in_c_and_d(ragged._replace(extent=1), no_terms), is_summed)
+    empty = Group(no_terms, UNIT_MODE if is_summed else _in_c_and_d(ragged._replace(extent=1), no_terms), is_summed)
 
     rows = {role: _row(rest, role) for role in grouping.gathered}
     row_bytes = {role: size(modes) * problem.dtype(role).size for role, modes in rows.items()}

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from einfold.core.forks import delays_fork
 from einfold.core.interop import numpy_dtype, viewer
-from einfold.core.problem import ROLES, Equation, Labels, Mode, Modes, Problem, Role, size
+from einfold.core.problem import ROLES, UNIT_MODE, Equation, Labels, Modes, Problem, Role, size
 from einfold.engines.cpu.activations import ACTIVATIONS
 from einfold.engines.cpu.decide.design import FACTORS
 from einfold.engines.cpu.decide.planner import Choice, Summation, is_tiny
@@ -67,7 +67,7 @@ def numpy_launcher(problem: Problem, choice: Choice) -> Launcher:
 def _in_place(problem: Problem, choice: Choice) -> Launcher:
     """For tensors that already lie as matrices, so that M, N and K have one mode each at most."""
     l, multiply = problem.l, _PRODUCTS[choice.summation]
-    m, n, k = (modes or (Mode("", 1),) for modes in (problem.m, problem.n, problem.k))
+    m, n, k = (modes or (UNIT_MODE,) for modes in (problem.m, problem.n, problem.k))
     a_at, b_at = _viewer(problem, "a", l + m + k), _viewer(problem, "b", l + k + n)
     d_at = _viewer(problem, "d", l + m + n)
     cuts = [

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from struct import Struct
 
-from einfold.core.problem import ROLES, Mode
+from einfold.core.problem import ROLES, UNIT_MODE
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.decide.pointwise import PointwiseRoute
 from einfold.engines.cuda.runtime.launch import Kernel, Launch, Places, Source
@@ -22,7 +22,7 @@ def pointwise_source(types: Types) -> Source:
 
 def pointwise_launch(route: PointwiseRoute, places: Places) -> Launch:
     problem, modes, place = route.problem, route.modes, route.run_place
-    types, [summed] = Types.of(problem), problem.k or [Mode("", 1)]
+    types, [summed] = Types.of(problem), problem.k or [UNIT_MODE]
     run_start = [0] * (_MODES + 1)
     if route.run > 1:
         run_start[place : place + 2] = route.run, -route.run * modes[place].extent * (place + 1 < len(modes))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import inf
 
+from einfold.core.config import Config
 from einfold.core.forks import cached_property
 from einfold.core.problem import Problem, Role, size
 from einfold.engines.cuda import limits
@@ -92,7 +93,7 @@ def lower_bound(problem: Problem, gpu: Gpu) -> float:
     return gpu.rates.box_start_seconds + gpu.streaming_seconds(problem.bytes, VECTOR_BYTES, gpu.multiprocessors, *work)
 
 
-def best_route(problem: Problem, gpu: Gpu) -> BoxRoute | None:
+def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float) -> BoxRoute | None:
     if not _suits(problem):
         return None
     problem, swapped = _oriented(problem)
@@ -111,7 +112,7 @@ def route_for(problem: Problem, gpu: Gpu, choice: Choice) -> BoxRoute | None:
     return _fitting(problem, swapped, gpu, shape, choice.threads, choice.rounds, choice.stock)
 
 
-def neighbours(problem: Problem, choice: Choice) -> Iterator[Choice]:
+def neighbours(problem: Problem, gpu: Gpu, choice: Choice) -> Iterator[Choice]:
     """The other launches of the box, and the boxes with a mode halved, or doubled, or one of each."""
     choice = replace(choice, stock=False)
     yield from (replace(choice, threads=threads, rounds=rounds) for threads in _THREADS for rounds in _ROUNDS)

@@ -24,7 +24,7 @@ _NEVER_FITTED = "peak_", "overlap", "idle_share", "lateness_power", "general_"
 CONSTANTS = tuple(
     name
     for name, value in H100_RATES._asdict().items()
-    if not (name.startswith(_NEVER_FITTED) or isinstance(value, tuple))
+    if not (any(part in name for part in _NEVER_FITTED) or isinstance(value, tuple))
 )
 
 

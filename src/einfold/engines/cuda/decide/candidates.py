@@ -12,9 +12,8 @@ from einfold.core.config import Config
 from einfold.core.problem import Problem, size
 from einfold.engines.cuda.gpu import Gpu
 
-from . import box, direct, pointwise, untiled
-from .choice import STREAMING, TILED, Choice
-from .planner import Route, best_route_through, decide, needs_tiled_kernel, route_for
+from .choice import TILED, Choice
+from .planner import UNTILED, Route, decide, needs_tiled_kernel, route_for
 from .tiled.design import Design, swap_if
 from .tiled.mainloops import families
 from .tiled.routes import TiledRoute, all_spaces
@@ -30,13 +29,9 @@ _MOST_OUTLINES = 30  # for each choice of what to pack
 
 def survey(problem: Problem, gpu: Gpu, limit: float) -> list[Route]:
     """The best of each kernel and of each set of copies, and the best tile shapes. Quickest first."""
-    others: list[Route | None] = []
-    if not (only_tiled := needs_tiled_kernel(problem)):
-        others.append(untiled.best_route("general", problem, gpu, Config(), limit))
-    if size(problem.kept + problem.k) and not only_tiled:
-        kernels = "direct", *STREAMING
-        others += (best_route_through(each, problem, gpu, Config(), limit) for each in kernels)
-    found = [route for route in others if route]
+    only_tiled = needs_tiled_kernel(problem)
+    kernels = [] if only_tiled else [*UNTILED] if size(problem.kept + problem.k) else ["general"]
+    found = [route for name in kernels if (route := UNTILED[name].best_route(problem, gpu, Config(), limit))]
     if size(problem.k) or only_tiled:
         found += _tiled(problem, gpu, limit, min((route.seconds for route in found), default=inf))
     tiled = [route for route in found if route.choice.kernel in TILED]
@@ -51,12 +46,8 @@ def survey(problem: Problem, gpu: Gpu, limit: float) -> list[Route]:
 
 def neighbours(problem: Problem, gpu: Gpu, choice: Choice, limit: float) -> list[Choice]:
     """Choices that differ from this one in one respect. Some may turn out not to fit."""
-    if choice.kernel == "box":
-        return list(box.neighbours(problem, choice))
-    if choice.kernel in ("direct", "pointwise"):
-        return list((direct if choice.kernel == "direct" else pointwise).neighbours(problem, gpu, choice))
-    if choice.kernel not in TILED:
-        return list(untiled.neighbours(choice))
+    if kernel := UNTILED.get(choice.kernel):
+        return list(kernel.neighbours(problem, gpu, choice))
     route = route_for(problem, gpu, choice)
     assert isinstance(route, TiledRoute)
     design, most = route.design, route.seconds * _A_NEIGHBOUR
@@ -92,11 +83,11 @@ def reasons(problem: Problem, gpu: Gpu, choice: Choice, workspace_limit: int | N
         return
     if isinstance(route, TiledRoute):
         yield _occupancy(route.design)
-    rivals = [each for each in survey(problem, gpu, limit) if each.choice != choice]
+    rivals = [each for each in survey(problem, gpu, limit) if str(each.choice) != str(choice)]
     if choice.note:
         yield f"why: it was the quickest when this problem was tuned. The cost model's estimates, for an {gpu.name}:"
     elif rivals and rivals[0].seconds < route.seconds:
-        why = "more planning or another kernel would save little, which `einfold tune` can settle"
+        why = "a lower estimate was not worth more planning or another compile, but `einfold tune` can try it"
         yield f"why: {why}. For an {gpu.name}:"
     else:
         yield f"why: it has the least estimated time, on an {gpu.name}:"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import gcd, prod
 
-from einfold.core.problem import ROLES, Mode, Problem, Role
+from einfold.core.problem import ROLES, UNIT_MODE, Mode, Problem, Role, span_of
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import LINE_BYTES, SECTOR_BYTES, Rates
 
@@ -17,11 +17,11 @@ Box = list[tuple[int, float]]
 
 def has_short_offsets(problem: Problem) -> bool:
     """Whether every offset in bytes fits the 32 bits of few_modes.cuh."""
-    modes = problem.kept + problem.k
-    for role in ROLES:
+    _, extents, *all_strides = zip(UNIT_MODE, *problem.kept, *problem.k, strict=True)
+    for role, strides in zip(ROLES, all_strides, strict=True):
         if element := getattr(problem, role):
-            reach = sum([abs(getattr(mode, role)) * (mode.extent - 1) for mode in modes])
-            if reach * element.dtype.size > limits.MAX_INDEX:
+            low, high = span_of(extents, strides, element.dtype.size)
+            if high - low > limits.MAX_INDEX + 1:
                 return False
     return True
 

@@ -1,9 +1,10 @@
 """Decides how a problem runs: by the caller's Config, or else by the tuning file, or else by the cost model."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import inf
+from typing import NamedTuple
 
 from einfold.core import dtypes
 from einfold.core.config import Config
@@ -22,7 +23,22 @@ from .tiled.mainloops import families
 # A Choice worked out for one problem. Each kind has its `choice`, its estimated `seconds` and its `workspace_size`.
 Route = tiled.TiledRoute | direct.DirectRoute | box.BoxRoute | pointwise.PointwiseRoute | untiled.UntiledRoute
 
-_MODULES = {"direct": direct, "box": box, "pointwise": pointwise, "reduce": untiled, "general": untiled}
+
+class UntiledKernel(NamedTuple):
+    """How the planner and the tuner find one kernel's routes."""
+
+    best_route: Callable[[Problem, Gpu, Config, float], Route | None]  # within a limit on the workspace
+    route_for: Callable[[Problem, Gpu, Choice], Route | None]
+    neighbours: Callable[[Problem, Gpu, Choice], Iterator[Choice]]
+
+
+UNTILED = {
+    "general": UntiledKernel(untiled.best_general, untiled.route_for, untiled.neighbours),
+    "direct": UntiledKernel(direct.best_route, direct.route_for, direct.neighbours),
+    "box": UntiledKernel(box.best_route, box.route_for, box.neighbours),
+    "pointwise": UntiledKernel(pointwise.best_route, pointwise.route_for, pointwise.neighbours),
+    "reduce": UntiledKernel(untiled.best_reduce, untiled.route_for, untiled.neighbours),
+}
 _MOST_TERMS = 2**62
 _CLEARLY_QUICKER, _TILED_DELAY = 1.01, 1.3
 _CLASSES_KEPT, _PROBLEMS_KEPT = 4096, 1024
@@ -79,9 +95,11 @@ def needs_tiled_kernel(problem: Problem) -> bool:
 
 def route_for(problem: Problem, gpu: Gpu, choice: Choice, limit: float = inf) -> Route | None:
     """None if the choice is not one for this fused problem, or needs more workspace than the limit."""
-    if choice.kernel not in TILED and needs_tiled_kernel(problem):
-        return None
-    route: Route | None = _MODULES.get(choice.kernel, tiled).route_for(problem, gpu, choice)
+    route: Route | None = None
+    if choice.kernel in TILED:
+        route = tiled.route_for(problem, gpu, choice)
+    elif not needs_tiled_kernel(problem):
+        route = UNTILED[choice.kernel].route_for(problem, gpu, choice)
     return route if route and route.choice == choice and route.workspace_size <= limit else None
 
 
@@ -115,16 +133,20 @@ def _quickest(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route
     if needs_tiled_kernel(problem):
         return tiled.best_route(problem, gpu, config, limit, inf)
     if not size(problem.k):
-        return untiled.best_route("general", problem, gpu, config, limit)
+        return untiled.best_general(problem, gpu, config, limit)
     best: Route | None = None
     if not config.shapes_tiles and config.family in (None, "general"):
-        best = untiled.best_route("general", problem, gpu, config, limit)
+        best = untiled.best_general(problem, gpu, config, limit)
     # A kernel is worked out only if its lower bound leaves it a chance.
     to_beat = best.seconds if best else inf
     for bound, kernel in sorted(_lower_bounds(problem, gpu, config), key=_turn):
         if bound * _CLEARLY_QUICKER >= to_beat:
             continue
-        route = best_route_through(kernel, problem, gpu, config, limit, to_beat)
+        route: Route | None
+        if kernel == "tiled":
+            route = tiled.best_route(problem, gpu, config, limit, to_beat)
+        else:
+            route = UNTILED[kernel].best_route(problem, gpu, config, limit)
         if route and route.seconds < to_beat:
             best, to_beat = route, route.seconds
     return best
@@ -149,18 +171,6 @@ def _lower_bounds(problem: Problem, gpu: Gpu, config: Config) -> Iterator[tuple[
         yield pointwise.lower_bound(problem, gpu), "pointwise"
     if config.family == "direct" or (not config.family and may_stay_whole and not config.reduction):
         yield direct.lower_bound(problem, gpu), "direct"
-
-
-def best_route_through(
-    kernel: str, problem: Problem, gpu: Gpu, config: Config, limit: float, to_beat: float = inf
-) -> Route | None:
-    if kernel == "tiled":
-        return tiled.best_route(problem, gpu, config, limit, to_beat)
-    if kernel == "direct":
-        return direct.best_route(problem, gpu, config, limit)
-    if kernel in ("box", "pointwise"):
-        return box.best_route(problem, gpu) if kernel == "box" else pointwise.best_route(problem, gpu)
-    return untiled.best_route(kernel, problem, gpu, config, limit)
 
 
 def _why_impossible(problem: Problem, gpu: Gpu, config: Config) -> str:

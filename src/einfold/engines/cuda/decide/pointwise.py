@@ -6,8 +6,9 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
+from einfold.core.config import Config
 from einfold.core.forks import cached_property
-from einfold.core.problem import EPILOGUE_INPUTS, Mode, Problem, Role, by_stride, size
+from einfold.core.problem import EPILOGUE_INPUTS, UNIT_MODE, Mode, Problem, Role, by_stride, size
 from einfold.core.rounding import ceil_div, round_up
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import KEPT_IN_L1, WARP, Gpu, term_instructions
@@ -19,7 +20,6 @@ _THREADS = 128, 256  # in a block
 _RUNS = 1, 4, 8, 16
 _MOST_TERMS = 32
 _INPUTS: tuple[Role, ...] = ("a", "b", *EPILOGUE_INPUTS)
-_UNIT = Mode("", 1)
 
 
 class _Loads(NamedTuple):
@@ -40,7 +40,7 @@ class PointwiseRoute:
         self.gpu, self.place, self.run = gpu, place, run
         self.swapped = run > 1 and place < len(problem.m) and problem.b is not None
         self.problem = oriented = problem.swapped() if self.swapped else problem
-        self.along = along = oriented.kept[place + len(problem.n) * self.swapped] if run > 1 else _UNIT
+        self.along = along = oriented.kept[place + len(problem.n) * self.swapped] if run > 1 else UNIT_MODE
         in_runs = Mode(along.label, ceil_div(along.extent, run), *[run * stride for stride in along[2:]])
         # The threads count through these.
         self.modes = tuple([in_runs if mode is along else mode for mode in by_stride(oriented.kept, "d")])
@@ -125,7 +125,7 @@ def lower_bound(problem: Problem, gpu: Gpu) -> float:
     return rates.launch_seconds + rates.pointwise_start_seconds + first_wait + busy_seconds(problem, rates, 0, issuing)
 
 
-def best_route(problem: Problem, gpu: Gpu) -> PointwiseRoute | None:
+def best_route(problem: Problem, gpu: Gpu, config: Config, limit: float) -> PointwiseRoute | None:
     return min(_routes(problem, gpu), key=attrgetter("seconds")) if _suits(problem) else None
 
 

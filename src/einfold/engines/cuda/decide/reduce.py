@@ -8,7 +8,7 @@ from typing import NamedTuple
 from einfold.core import dtypes
 from einfold.core.dtypes import is_inexact
 from einfold.core.forks import cached_property
-from einfold.core.problem import Element, Mode, Problem, Role, size
+from einfold.core.problem import UNIT_MODE, Element, Mode, Problem, Role, size
 from einfold.core.rounding import ceil_div
 from einfold.engines.cuda import limits
 from einfold.engines.cuda.gpu import KEPT_IN_L1, LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu, term_instructions
@@ -21,7 +21,6 @@ _RUN_BYTES = 512  # that a block reads in one piece, if the strides allow
 _BATCHES = 8  # that a thread should have, to repay its setting up
 _BLOCKS_IN_FLIGHT = 2  # on each multiprocessor, to fill the bandwidth
 _LONG_SECONDS = 10e-6
-_UNIT = Mode("", 1)
 
 
 def is_long(problem: Problem, gpu: Gpu) -> bool:
@@ -80,7 +79,7 @@ class Reduce:
     @classmethod
     def of(cls, problem: Problem, gpu: Gpu, stock: bool = False) -> "Reduce | None":
         """None if its indices cannot count the problem."""
-        modes = problem.kept + problem.k or (_UNIT,)
+        modes = problem.kept + problem.k or (UNIT_MODE,)
         first_summed = len(modes) - len(problem.k)
         order = sorted(range(len(modes)), key=[abs(mode.a) or inf for mode in modes].__getitem__)
         inner, along_k = order[0], order[0] >= first_summed
@@ -126,7 +125,7 @@ class Reduce:
 
     def modes_in(self, problem: Problem) -> tuple[Mode, list[Mode], list[Mode]]:
         """The innermost, the kept and the summed ones, of its own problem or of a split's first pass."""
-        modes, width = [*problem.kept, *problem.k, _UNIT, _UNIT], self.width
+        modes, width = [*problem.kept, *problem.k, UNIT_MODE, UNIT_MODE], self.width
         inner = modes[self.inner]
         if width > 1:
             modes[self.inner] = Mode(inner.label, inner.extent // width, *[width * stride for stride in inner[2:]])

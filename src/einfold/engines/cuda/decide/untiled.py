@@ -51,10 +51,12 @@ class UntiledRoute(NamedTuple):
         return UntiledRoute(kernel, split, swapped) if kernel.can_run(split) else None
 
 
-def best_route(name: str, problem: Problem, gpu: Gpu, config: Config, limit: float) -> UntiledRoute | None:
-    """For the general kernel, None only if the split that the Config asks for does not fit."""
-    if name == "general":
-        return _best_split(General(problem, gpu), False, config, limit)
+def best_general(problem: Problem, gpu: Gpu, config: Config, limit: float) -> UntiledRoute | None:
+    """None only if the split that the Config asks for does not fit."""
+    return _best_split(General(problem, gpu), False, config, limit)
+
+
+def best_reduce(problem: Problem, gpu: Gpu, config: Config, limit: float) -> UntiledRoute | None:
     problem, swapped = _oriented(problem)
     if is_long(problem, gpu):
         kernel = Reduce.of(problem, gpu)
@@ -78,7 +80,7 @@ def route_for(problem: Problem, gpu: Gpu, choice: Choice) -> UntiledRoute | None
     return UntiledRoute(kernel, split, swapped) if kernel.can_run(split) else None
 
 
-def neighbours(choice: Choice) -> Iterator[Choice]:
+def neighbours(problem: Problem, gpu: Gpu, choice: Choice) -> Iterator[Choice]:
     """With other splits. Tuning is worth a compile, so none keeps to the stock kernels."""
     choice, slices = replace(choice, stock=False), choice.split_k
     yield replace(choice, split_k=1, reduction=None)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from einfold.core import dtypes
 from einfold.core.dtypes import DType
-from einfold.core.problem import Mode, Problem, Role, by_stride, size
+from einfold.core.problem import UNIT_MODE, Problem, Role, by_stride, size
 from einfold.engines.cuda.gpu import LINE_BYTES, PAGE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Rates
 from einfold.engines.cuda.limits import MAX_INDEX, MAX_ROW_DIGITS
 
@@ -241,7 +241,7 @@ def may_use_tma(problem: Problem, family: Family, role: Role) -> bool:
 def has_whole_vectors(problem: Problem, role: Role) -> bool:
     """Whether the operand is contiguous along its rows or along K, in lines that start on a vector."""
     element, vector = getattr(problem, role), VECTOR_BYTES // problem.dtype(role).size
-    first, *outer = by_stride(problem.kept + problem.k, role) or (Mode("", 1),)
+    first, *outer = by_stride(problem.kept + problem.k, role) or (UNIT_MODE,)
     if first.stride(role) != 1 or first in problem.l or element.alignment < VECTOR_BYTES:
         return False
     line = contiguous_prefix((first, *(mode for mode in outer if (mode in problem.k) == (first in problem.k))), role)
