@@ -1,6 +1,7 @@
 """New extents take the decision of their class, and are right whatever that decision was made for."""
 
 from dataclasses import replace
+from math import gcd
 
 import pytest
 from cuda_planning import plan_problem
@@ -85,6 +86,14 @@ def test_extents_that_would_leave_a_wave_half_idle_get_a_tile_that_fills_it(exte
     design = planner.decide(product(*extents).fused(), H100).design
     waves = -(-design.split.units // H100.multiprocessors)
     assert extents[0] * extents[1] > 0.75 * waves * H100.multiprocessors * design.m.size * design.n.size
+
+
+def test_a_class_keeps_whether_tma_can_join_its_lines():
+    def joins(rows):
+        case = SuiteCase("", "lmk,nlk->mn", {"m": rows, "n": 64, "k": 8, "l": 2000}, bfloat16)
+        return gcd(class_of(case.problem.fused(), H100).representative().m[0].extent, 4)
+
+    assert [joins(rows) for rows in (392, 394, 395)] == [4, 2, 1]
 
 
 def test_the_first_problem_of_a_class_has_no_say(searches):

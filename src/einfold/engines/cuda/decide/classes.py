@@ -20,7 +20,7 @@ class Grain(NamedTuple):
 
     seconds: float  # it serves those whose floor is below this
     exact_to: int  # extents up to this one are kept as they are
-    bits: int  # a longer one is rounded up to so many significant bits
+    bits: int  # the tops of the longer ones' buckets have so many significant bits
     alignment: int  # in bytes: the alignment of strides is kept up to this
 
 
@@ -64,6 +64,7 @@ class ProblemClass(NamedTuple):
 
 
 _WIDE_BUCKET = 32
+_JOINED_LINES = 4  # TMA is up to speed if so many lines of one vector can be joined
 _AFTER = [After(place) for place in range(128)]
 _AS_THEY_ARE = {0: 0, 1: 1, -1: -1}
 
@@ -86,6 +87,8 @@ def class_of(problem: Problem, gpu: Gpu) -> ProblemClass | None:
             for place, stride in enumerate(strides):
                 if stride % aligned:
                     multiples[place] = max(multiples[place], aligned // gcd(stride, aligned))
+                elif stride == aligned and element.dtype.size <= 2:
+                    multiples[place] = max(multiples[place], _JOINED_LINES)
         ends = dict(zip(map(mul, strides, lengths), _AFTER, strict=False)) | _AS_THEY_ARE
         if None in (found := tuple(map(ends.get, strides))):  # the tensor has gaps
             found = tuple([ends[each] if each in ends else _bucket(each, aligned, grain) for each in strides])
@@ -133,11 +136,10 @@ def _grain(problem: Problem, gpu: Gpu) -> Grain | None:
 
 
 def _bucket(number: int, multiple: int, grain: Grain) -> int:
-    """The top of the number's bucket, if alignment is no matter.
+    """A number just under the middle of the bucket. The top would fill every tile and vector, which few others do.
 
-    Otherwise the top is a class of its own, and the rest go to a number that has the same common divisor with
-    `multiple`, a power of two. That is no more divisible than they are, so what suits it suits them. It lies just
-    under the middle of a wide bucket, as under the top it would fill every tile, which theirs do not.
+    Where alignment is kept, the top is a class of its own. The rest go to a number that has the same common divisor
+    with `multiple`, a power of two. That is no more divisible than they are, so what suits it suits them.
     """
     if number < 0:
         return -_bucket(-number, multiple, grain)
@@ -146,7 +148,7 @@ def _bucket(number: int, multiple: int, grain: Grain) -> int:
     step = 1 << (number - 1).bit_length() - grain.bits
     top = -(-number // step) * step
     if grain.alignment == 1:
-        return top
+        return top - step // 2 - 1
     divisor = gcd(number, multiple)
     if divisor >= step or number == top:
         return number
