@@ -10,14 +10,15 @@ from einfold.engines.cuda.runtime.launch import Kernel, Launch, Places, Source
 
 from .few_modes import few_modes, format_of
 from .fields import OPERANDS, Types
+from .params import template
 
 _MODES = limits.POINTWISE_MODES
 _POINTWISE = Struct(f"{OPERANDS} 3I {2 * len(ROLES)}i {format_of(_MODES)} {_MODES}i 0q")
 
 
 @lru_cache(256)
-def pointwise_source(types: Types) -> Source:
-    return Source(Kernel("pointwise.cuh", f"Pointwise<{types.arguments}>"), _POINTWISE.size)
+def pointwise_source(types: Types, has_runs: bool) -> Source:
+    return Source(Kernel("pointwise.cuh", template("Pointwise", types.arguments, has_runs)), _POINTWISE.size)
 
 
 def pointwise_launch(route: PointwiseRoute, places: Places) -> Launch:
@@ -34,4 +35,5 @@ def pointwise_launch(route: PointwiseRoute, places: Places) -> Launch:
         *types.byte_strides(summed),
     )
     packed = _POINTWISE.pack(types.conjugates, *numbers, *few_modes(modes, _MODES, types), *run_start[:_MODES])
-    return Launch(pointwise_source(types).kernel, packed, places, problem.scalar, True, route.blocks, route.threads, 0)
+    kernel, _ = pointwise_source(types, route.run > 1)
+    return Launch(kernel, packed, places, problem.scalar, True, route.blocks, route.threads, 0)

@@ -25,8 +25,8 @@ def common_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
     """The few that a program of products will probably need, whatever their extents. The likeliest come first."""
     product = _plain(dtype, dtype, accumulator)
     found = [
-        pointwise_source(Types.of(product)),
         *direct_kernels(dtype, accumulator, gpu),
+        *_pointwise_kernels(Types.of(product)),
         general_source(Types.of(product)),
         box_source(Types.of(product), *block_for(accumulator.size, 4, is_sum=True, stock=True)),
         reduce_source(Types.of(product), 1, b_has_vectors=False, along_k=True),
@@ -39,6 +39,10 @@ def common_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
 
 def direct_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
     return [direct_source(dtype, Types.of(_plain(dtype, dtype, accumulator)), tile) for tile in tiles_for(dtype, gpu)]
+
+
+def _pointwise_kernels(types: Types) -> list[Source]:
+    return [pointwise_source(types, has_runs) for has_runs in (False, True)]
 
 
 def _adding_kernels(dtype: DType, scalar: DType, partials: DType) -> list[Source]:
@@ -55,7 +59,7 @@ def stock_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
         types = Types.of(problem := _plain(dtype, b, accumulator))
         blocks = [(1, False), (1, True), *([(2, True), (4, True)] if b else [])]
         found += (box_source(types, *block_for(accumulator.size, *each, stock=False)) for each in blocks)
-        found += pointwise_source(types), general_source(types), *_reduce_kernels(problem)
+        found += *_pointwise_kernels(types), general_source(types), *_reduce_kernels(problem)
     return list(dict.fromkeys(found))
 
 

@@ -136,10 +136,11 @@ def _grain(problem: Problem, gpu: Gpu) -> Grain | None:
 
 
 def _bucket(number: int, multiple: int, grain: Grain) -> int:
-    """A number just under the middle of the bucket. The top would fill every tile and vector, which few others do.
+    """A number inside the bucket. The top would fill every tile and vector, which few of the others do.
 
-    Where alignment is kept, the top is a class of its own. The rest go to a number that has the same common divisor
-    with `multiple`, a power of two. That is no more divisible than they are, so what suits it suits them.
+    If alignment is no matter, it is odd and above the middle: what suits a longer problem suits a shorter one better
+    than the reverse. Otherwise the top is a class of its own. The rest go to just under the middle of a wide bucket,
+    and keep their common divisor with `multiple`, a power of two.
     """
     if number < 0:
         return -_bucket(-number, multiple, grain)
@@ -148,7 +149,7 @@ def _bucket(number: int, multiple: int, grain: Grain) -> int:
     step = 1 << (number - 1).bit_length() - grain.bits
     top = -(-number // step) * step
     if grain.alignment == 1:
-        return top - step // 2 - 1
+        return top - step // 4 - 1
     divisor = gcd(number, multiple)
     if divisor >= step or number == top:
         return number

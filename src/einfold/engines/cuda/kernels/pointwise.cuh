@@ -17,7 +17,8 @@ struct PointwiseParams {
   Modes::Jumps run_start;
 };
 
-template <class ElementA, class ElementB, class Accumulator, class Output> struct Pointwise {
+// Without HAS_RUNS a thread has one result. That kernel is a program's first more often than any, and compiles quickly.
+template <class ElementA, class ElementB, class Accumulator, class Output, bool HAS_RUNS> struct Pointwise {
   using Params = PointwiseParams;
   static constexpr bool IS_NARROW = sizeof(Accumulator) <= 4, IS_WIDE = sizeof(Accumulator) == 16;
 #if __CUDA_ARCH__ >= 1000  // where ptxas needs more registers
@@ -76,15 +77,16 @@ template <class ElementA, class ElementB, class Accumulator, class Output> struc
     if (thread >= p.threads.size) return;
     bool shares_a = !p.next_result.in[A];
     // The accumulators and a batch's loads must fit the registers. `PointwiseRoute.batch` has the same table.
-    if (p.terms == 1) {
-      if (p.run == 1) work_out<1, 1, true>(p, thread, first);
-      else if (p.run == 8) work_out<8, 1, true>(p, thread, first);
+    if constexpr (!HAS_RUNS) {
+      if (p.terms == 1) work_out<1, 1, true>(p, thread, first);
+      else work_out<1, IS_WIDE ? 4 : 8, true>(p, thread, first);
+    } else if (p.terms == 1) {
+      if (p.run == 8) work_out<8, 1, true>(p, thread, first);
       else if (IS_NARROW && p.run == 16) work_out<IS_NARROW ? 16 : 8, 1, true>(p, thread, first);
       else if (shares_a) work_out<4, 1, true>(p, thread, first);
       else work_out<4, 1, false>(p, thread, first);
     } else {
-      if (p.run == 1) work_out<1, IS_WIDE ? 4 : 8, true>(p, thread, first);
-      else if (p.run == 8) work_out<8, IS_NARROW ? 2 : 1, true>(p, thread, first);
+      if (p.run == 8) work_out<8, IS_NARROW ? 2 : 1, true>(p, thread, first);
       else if (shares_a) work_out<4, IS_NARROW ? 4 : 2, true>(p, thread, first);
       else work_out<4, IS_WIDE ? 1 : 2, false>(p, thread, first);
     }
