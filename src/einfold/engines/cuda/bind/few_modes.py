@@ -1,5 +1,6 @@
 """`FewModes` of few_modes.cuh, as the numbers that `struct` packs."""
 
+from functools import lru_cache
 from itertools import chain
 
 from einfold.core.problem import ROLES, Modes
@@ -13,7 +14,8 @@ def format_of(capacity: int) -> str:
     return f"{1 + 3 * (capacity - 1) + len(ROLES) * capacity}I"
 
 
-def few_modes(modes: Modes, capacity: int, types: Types) -> list[int]:
+@lru_cache(256)  # new extents seldom change every group
+def few_modes(modes: Modes, capacity: int, types: Types) -> tuple[int, ...]:
     """The first mode runs fastest."""
     periods: list[int] = []
     count, jumps, wrapped = 1, [], _NO_JUMPS
@@ -24,4 +26,4 @@ def few_modes(modes: Modes, capacity: int, types: Types) -> list[int]:
         count, wrapped = count * mode.extent, [stride * mode.extent for stride in strides]
     spare = capacity - len(modes)
     periods += divisor(1) * spare
-    return [count, *periods[3:], *chain(*zip(*jumps, *[_NO_JUMPS] * spare, strict=True))]
+    return count, *periods[3:], *chain(*zip(*jumps, *[_NO_JUMPS] * spare, strict=True))

@@ -27,7 +27,6 @@ def common_kernels(dtype: DType, accumulator: DType, gpu: Gpu) -> list[Source]:
     found = [
         *direct_kernels(dtype, accumulator, gpu),
         *_pointwise_kernels(Types.of(product)),
-        general_source(Types.of(product)),
         box_source(Types.of(product), *block_for(accumulator.size, 4, is_sum=True, stock=True)),
         reduce_source(Types.of(product), 1, b_has_vectors=False, along_k=True),
         *_adding_kernels(dtype, accumulator, accumulator),

@@ -41,6 +41,7 @@ UNTILED = {
 }
 _MOST_TERMS = 2**62
 _CLEARLY_QUICKER, _TILED_DELAY = 1.01, 1.3
+_SHORT_SECONDS, _TILED_GAP = 100e-6, 1.15  # in a short problem, the tiled kernel is about so far above its bound
 _CLASSES_KEPT, _PROBLEMS_KEPT = 4096, 1024
 NO_CONFIG = Config()
 
@@ -140,7 +141,8 @@ def _quickest(problem: Problem, gpu: Gpu, config: Config, limit: float) -> Route
     # A kernel is worked out only if its lower bound leaves it a chance.
     to_beat = best.seconds if best else inf
     for bound, kernel in sorted(_lower_bounds(problem, gpu, config), key=_turn):
-        if bound * _CLEARLY_QUICKER >= to_beat:
+        margin = _TILED_GAP if kernel == "tiled" and to_beat < _SHORT_SECONDS else _CLEARLY_QUICKER
+        if bound * margin >= to_beat:
             continue
         route: Route | None
         if kernel == "tiled":
