@@ -25,6 +25,7 @@ _MENDABLE = 0.3  # of a gap, by other tilings
 _GUESS_SECONDS = 3e-4  # of effort
 _FINISHING_GAIN, _FINISHING_SECONDS = 0.05, 3e-4  # what other clusters and splits may save, and take to try
 _WIDEST_GAP, _FAR_BETTER = 1, 1.5  # as multiples of a bound
+_OTHER_TILES_GAP = 1.15  # above the floor. They are many, so they are ranked only if so slow a one would still win.
 _SPARE_GUESSES = 6
 _LEAST_SECONDS_FOR_OWN_KERNEL = 30e-6
 _BREADTH = 3  # of a group's tilings, that one pass tries
@@ -144,7 +145,8 @@ class _Search:
         self.best: Scored | None = None
 
     def admit(self, tiles_of: Callable[[SearchSpace], Sequence[Tile]], penalty: Penalty, is_stock: bool = True) -> None:
-        if self._is_worth(self._floor * (1 + penalty.share) + penalty.seconds):
+        least = self._floor * (_OTHER_TILES_GAP if penalty == OTHER_PENALTY else 1)
+        if self._is_worth(least * (1 + penalty.share) + penalty.seconds):
             for space in self._spaces:
                 for queue in space.outlines(tiles_of(space), penalty, is_stock):
                     self._advance(queue)
