@@ -22,7 +22,14 @@ from einfold.engines.cuda.runtime import compiler
 from einfold.engines.cuda.runtime.launch import launches_of
 
 EQUATION, SHAPES = "akic,kjcb->ijab", [(24, 10, 12, 32), (10, 6, 32, 40)]
-DTYPES = {"wgmma": "bfloat16", "mma.sync": "float64", "fma": "int64", "streaming": "float32", "general": "int32"}
+DTYPES = {
+    "wgmma": "bfloat16",
+    "mma.sync": "float64",
+    "fma": "int64",
+    "direct": "float16",
+    "streaming": "float32",
+    "general": "int32",
+}
 
 
 def small_ints(*shape):
@@ -90,9 +97,11 @@ def compiling():
     """NVRTC compiles every family for an H100, and the packing and the reductions around them."""
     plans = [(DTYPES[family], einfold.Config(family=family)) for family in FAMILIES]
     plans += [("float32", einfold.Config(family="wgmma", split_k=4, reduction=way)) for way in ("parallel", "stream")]
-    for dtype, config in plans:
-        square = einfold.Spec((512, 512), dtype, device="h100")
-        (step,) = einfold.plan("mk,kn->mn", square, square, config=config)._program.steps
+    calls = [("mk,kn->mn", (512, 512), dtype, config) for dtype, config in plans]
+    calls += [("m,n->mn", (length,), "float64", None) for length in (16, 512)]  # the pointwise kernel's two forms
+    for equation, shape, dtype, config in calls:
+        operand = einfold.Spec(shape, dtype, device="h100")
+        (step,) = einfold.plan(equation, operand, operand, config=config)._program.steps
         for launch in launches_of(step.schedule):
             assert compiler.binary(launch.source, "sm_90a").startswith(b"\x7fELF")
     print("NVRTC {}.{}".format(*compiler.nvrtc_version()))
