@@ -205,6 +205,12 @@ def test_a_layout_that_is_read_can_be_written_and_read_again(text):
         assert layout.parse(str(parsed)) == parsed
 
 
+def test_the_message_for_a_long_layout_is_short_and_names_the_cause():
+    with pytest.raises(ValueError, match=r"is not nested like the shape \(2,2\)") as raised:
+        layout.parse(f"(2,2):({'4,' * 3000}8)")
+    assert len(str(raised.value)) <= LONGEST_MESSAGE
+
+
 @of_a_command
 @given(mutants(LAYOUTS), st.dictionaries(st.sampled_from(["dtype", "access"]), mutants(["f16", "16", "ldmatrix"])))
 def test_the_layout_command(text, flags):

@@ -260,7 +260,12 @@ def parse(text: str) -> Layout | SwizzledLayout:
     try:
         return _Reader(text).whole()
     except ValueError as error:
-        raise ValueError(f"bad layout {text if len(text) <= 80 else text[:77] + '...'!r}: {error}") from None
+        raise ValueError(f"bad layout {_shortened(text, 80)!r}: {_shortened(str(error), 400)}") from None
+
+
+def _shortened(text: str, most: int) -> str:
+    """Without its middle, since a message often ends with the cause."""
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
 
 
 class _Reader:

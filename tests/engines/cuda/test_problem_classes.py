@@ -117,7 +117,7 @@ def test_a_representative_is_laid_out_like_its_problem(problem):
         pair for group in "mnkl" for pair in zip(getattr(problem, group), getattr(representative, group), strict=True)
     ]
     for mode, rounded in pairs:
-        assert mode.extent / 2 < rounded.extent < 2 * mode.extent
+        assert mode.extent / 1.5 <= rounded.extent < 2 * mode.extent
         for role in ROLES:
             assert (mode.stride(role) > 0, mode.stride(role) < 0) == (
                 rounded.stride(role) > 0,
