@@ -29,9 +29,10 @@ _MOST_OUTLINES = 30  # for each choice of what to pack
 
 def survey(problem: Problem, gpu: Gpu, limit: float) -> list[Route]:
     """The best of each kernel and of each set of copies, and the best tile shapes. Quickest first."""
-    only_tiled = needs_tiled_kernel(problem)
-    kernels = [] if only_tiled else [*UNTILED] if size(problem.kept + problem.k) else ["general"]
-    found = [route for name in kernels if (route := UNTILED[name].best_route(problem, gpu, Config(), limit))]
+    found: list[Route] = []
+    if not (only_tiled := needs_tiled_kernel(problem)):
+        kernels = UNTILED.values() if size(problem.kept + problem.k) else [UNTILED["general"]]
+        found += (route for kernel in kernels if (route := kernel.best_route(problem, gpu, Config(), limit)))
     if size(problem.k) or only_tiled:
         found += _tiled(problem, gpu, limit, min((route.seconds for route in found), default=inf))
     tiled = [route for route in found if route.choice.kernel in TILED]

@@ -25,7 +25,7 @@ _MENDABLE = 0.3  # of a gap, by other tilings
 _GUESS_SECONDS = 3e-4  # of effort
 _FINISHING_GAIN, _FINISHING_SECONDS = 0.05, 3e-4  # what other clusters and splits may save, and take to try
 _WIDEST_GAP, _FAR_BETTER = 1, 1.5  # as multiples of a bound
-_OTHER_TILES_GAP = 1.15  # above the floor. They are many, so they are ranked only if so slow a one would still win.
+_OTHER_TILES_GAP = 1.15  # they are many and slow to rank, so they must promise more
 _SPARE_GUESSES = 6
 _LEAST_SECONDS_FOR_OWN_KERNEL = 30e-6
 _BREADTH = 3  # of a group's tilings, that one pass tries
@@ -52,7 +52,7 @@ def best_design(spaces: Sequence[SearchSpace], to_beat: float = inf) -> Scored |
         search.admit(lambda space: stock_of(space.family).common, NO_PENALTY)
         search.step()  # which shows what other tiles could save
         search.admit(SearchSpace.rare_tiles, RARE_PENALTY)
-        search.admit(SearchSpace.other_tiles, OTHER_PENALTY)
+        search.admit(SearchSpace.other_tiles, OTHER_PENALTY, gap=_OTHER_TILES_GAP)
     while search.step():
         pass
     search.finish()
@@ -144,9 +144,11 @@ class _Search:
         self._hoped_gaps: dict[Hashable, float] = {}  # and what a guess may still reach
         self.best: Scored | None = None
 
-    def admit(self, tiles_of: Callable[[SearchSpace], Sequence[Tile]], penalty: Penalty, is_stock: bool = True) -> None:
-        least = self._floor * (_OTHER_TILES_GAP if penalty == OTHER_PENALTY else 1)
-        if self._is_worth(least * (1 + penalty.share) + penalty.seconds):
+    def admit(
+        self, tiles_of: Callable[[SearchSpace], Sequence[Tile]], penalty: Penalty, is_stock: bool = True, gap: float = 1
+    ) -> None:
+        """Only if a tile that took `gap` times the floor would be worth its penalty."""
+        if self._is_worth(self._floor * gap * (1 + penalty.share) + penalty.seconds):
             for space in self._spaces:
                 for queue in space.outlines(tiles_of(space), penalty, is_stock):
                     self._advance(queue)
